@@ -1,0 +1,51 @@
+"""One module per storage API. Third parties add theirs to the entry point group flexdriver.backends."""
+
+from pkgutil import resolve_name
+
+from flexdriver.backends.base import AnyBackend, Context
+from flexdriver.config import BackendConfig, Config, convert
+from flexdriver.credentials import Credentials, SecretReader
+from flexdriver.errors import InputError
+
+_BUILT_IN = {
+    "loop": "loop:LoopBackend",
+    "ibm-connect": "ibm_connect:ConnectBackend",
+    "ibm-svc": "ibm_svc:SvcBackend",
+    "targetd": "targetd:TargetdBackend",
+    "cinder": "cinder:CinderBackend",
+    "ebs": "ebs:EbsBackend",
+    "azure": "azure:AzureBackend",
+    "gluster-block": "gluster_block:GlusterBlockBackend",
+}
+
+
+def backend_class(backend: BackendConfig) -> type[AnyBackend]:
+    found: type[AnyBackend]
+    if backend.type in _BUILT_IN:
+        found = resolve_name(f"{__name__}.{_BUILT_IN[backend.type]}")
+        return found
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group="flexdriver.backends")
+    if backend.type not in installed.names:
+        known = ", ".join(sorted({*_BUILT_IN, *installed.names}))
+        raise InputError(f"backends.{backend.name}.type: {backend.type!r} is unknown; use one of {known}")
+    found = installed[backend.type].load()
+    return found
+
+
+def open_backend(
+    config: Config, backend: BackendConfig, read_secret: SecretReader | None = None
+) -> AnyBackend:
+    """Check a backend's settings and make it. Nothing is contacted yet."""
+    kind = backend_class(backend)
+    if kind.shared and not config.installation:
+        raise InputError(
+            f'installation: the backend {backend.name} needs a name for this cluster, such as installation = "prod", '
+            "to tell its volumes from others on the same storage"
+        )
+    settings = convert(backend.settings, kind.Settings, f"backends.{backend.name}")
+    credentials = Credentials(backend, read_secret)
+    return kind(
+        Context(backend.name, config.installation, config.state_dir, credentials, backend.volumes), settings
+    )

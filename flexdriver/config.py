@@ -1,0 +1,156 @@
+"""The config file."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from flexdriver.errors import InputError
+from flexdriver.units import Duration, parse_duration
+
+DEFAULT_PATH = Path("/etc/flexdriver/config.toml")
+MAX_BYTES = 2**20
+
+Table = dict[str, Any]
+T = TypeVar("T")
+
+_WORD = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+
+
+class ClusterConfig(Struct, frozen=True):
+    kubeconfig: Path | None = None
+    namespace: str = "flexdriver"
+    http_port: Annotated[int, Meta(ge=1, le=65535)] = 9470
+    leader_lease: Annotated[str, Meta(pattern="^([^/]+/[^/]+)?$")] = "kube-system/kube-controller-manager"
+    """The controller-manager's Lease; empty where it runs with no election."""
+    agent_timeout: Duration = Duration(30)
+
+
+class CommonKeys(Struct, frozen=True):
+    """The keys that every [backends.NAME] table may have, whatever its type."""
+
+    type: str
+    driver: str = ""
+    credentials_file: Path | None = None
+    credentials_secret: str = ""
+    volumes: dict[str, str] = {}
+    """PV name to the storage's own reference, for adopted volumes that cannot be renamed or tagged."""
+
+
+class BackendConfig(CommonKeys, frozen=True, kw_only=True):
+    name: str
+    settings: Table = {}
+    """The remaining keys. Only the backend knows them, and nodes never load a backend."""
+
+
+class Config(Struct, frozen=True):
+    state_dir: Path = Path("/var/lib/flexdriver")
+    log_file: Path = Path("/var/log/flexdriver.log")
+    installation: Annotated[str, Meta(pattern=r"^([A-Za-z0-9][A-Za-z0-9._-]{0,14})?\Z")] = ""
+    cluster: ClusterConfig | None = None
+    failover: Table = {}
+    """Left as typed, like each backend's table, so that only the code that needs it is loaded."""
+    backends: dict[str, Table] = {}
+
+    def all_backends(self) -> list[BackendConfig]:
+        if self.cluster and not self.backends:
+            raise InputError("a cluster must name its storage: add a [backends.NAME] table with a type")
+        tables = self.backends or {"loop": {"type": "loop"}}
+        return [_backend(name, table) for name, table in tables.items()]
+
+    def backend(self, name: str | None = None) -> BackendConfig:
+        """Return the named backend, else the one that this executable serves, else the only one."""
+        backends = self.all_backends()
+        driver = os.environ.get("FLEXDRIVER_DRIVER")
+        if name:
+            wanted, found = f"named {name!r}", [each for each in backends if each.name == name]
+        elif driver:
+            wanted, found = f"for the driver {driver!r}", [each for each in backends if each.driver == driver]
+        else:
+            wanted, found = "", backends
+        if len(found) == 1:
+            return found[0]
+        choices = ", ".join(each.name for each in backends)
+        if found:
+            raise InputError(
+                f"the config has several backends ({choices}): put --backend NAME before the command"
+            )
+        raise InputError(f"the config has no backend {wanted}; it has {choices}")
+
+
+def config_path() -> Path | None:
+    """Return the config file in effect, if there is one."""
+    if named := os.environ.get("FLEXDRIVER_CONFIG"):
+        return Path(named)
+    return DEFAULT_PATH if DEFAULT_PATH.exists() else None
+
+
+def load_config() -> Config:
+    path = config_path()
+    return parse_config(read_toml(path), path) if path else Config()
+
+
+def parse_config(table: Table, path: Path) -> Config:
+    try:
+        config = convert(table, Config)
+        drivers = [backend.driver for backend in config.all_backends()]
+        for driver in drivers:
+            if drivers.count(driver) > 1:
+                raise InputError(f"two backends have the driver name {driver!r}")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return config
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 MiB")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+
+
+def convert(table: Table, kind: type[T], where: str = "") -> T:
+    """Return a table as a Struct. A wrong value is an error that names its key, below where."""
+    try:
+        return msgspec.convert(table, kind, dec_hook=_special_value)
+    except msgspec.ValidationError as error:
+        cause, _, key = str(error).partition(" - at `$")
+        key = (where + key.rstrip("`")).lstrip(".")
+        raise InputError(f"{key}: {cause}" if key else cause) from None
+
+
+def _special_value(kind: type, value: object) -> object:
+    if kind is Duration:
+        try:
+            return parse_duration(value)
+        except InputError as error:
+            raise ValueError(error) from None
+    if isinstance(value, str) and value.startswith("/") and "\0" not in value:
+        return Path(value)
+    raise ValueError(f"{value!r} is not an absolute path")
+
+
+def _backend(name: str, table: Table) -> BackendConfig:
+    if not re.fullmatch(_WORD, name):
+        raise InputError(f"backends: {name!r} is not a valid name; use up to 63 letters, digits and '-'")
+    common = msgspec.structs.asdict(convert(table, CommonKeys, f"backends.{name}"))
+    common["driver"] = common["driver"] or f"flexdriver/{name}"
+    if not re.fullmatch(f"{_WORD}/{_WORD}", common["driver"]):
+        raise InputError(f"backends.{name}.driver: {common['driver']!r} is not of the form vendor/name")
+    settings = {key: value for key, value in table.items() if key not in common}
+    return BackendConfig(name=name, settings=settings, **common)

@@ -1,0 +1,1 @@
+"""Policy: the one-writer rule, failover and provisioning."""

@@ -1,0 +1,57 @@
+"""A backend's credentials, read afresh each time so that they rotate without a restart."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from flexdriver.config import BackendConfig, convert, read_toml
+from flexdriver.errors import InputError
+from flexdriver.redaction import conceal
+
+SecretReader = Callable[[str], dict[str, str]]
+
+_PUBLIC_KEYS = ("user", "username", "chap_user")
+
+
+class Credentials:
+    def __init__(self, backend: BackendConfig, read_secret: SecretReader | None = None) -> None:
+        self._backend = backend
+        self._read_secret = read_secret
+
+    @property
+    def configured(self) -> bool:
+        return bool(self._backend.credentials_file or self._backend.credentials_secret)
+
+    @property
+    def source(self) -> str:
+        """Where an admin would correct them."""
+        return str(self._backend.credentials_file or f"the Secret {self._backend.credentials_secret}")
+
+    def read(self, *required: str) -> dict[str, str]:
+        """Return every key. A Secret costs a request, so call this to log in, not for each call."""
+        values = self._values()
+        conceal(*(value for key, value in values.items() if key not in _PUBLIC_KEYS))
+        if missing := [key for key in required if not values.get(key)]:
+            raise InputError(f"{self.source} has no {' and no '.join(missing)}")
+        return values
+
+    def _values(self) -> dict[str, str]:
+        backend = self._backend
+        if backend.credentials_file:
+            return _from_file(backend.credentials_file)
+        if backend.credentials_secret and self._read_secret:
+            return _trimmed(self._read_secret(backend.credentials_secret))
+        remedy = "credentials_file or credentials_secret" if self._read_secret else "credentials_file"
+        raise InputError(f"backends.{backend.name} needs credentials: set {remedy}")
+
+
+def _from_file(path: Path) -> dict[str, str]:
+    """Read TOML, or a folder with one file per key, as a mounted Secret is."""
+    if not path.is_dir():
+        return convert(read_toml(path), dict[str, str], str(path))
+    files = (file for file in path.iterdir() if not file.name.startswith("."))
+    return _trimmed({file.name: file.read_text("utf-8-sig") for file in files})
+
+
+def _trimmed(values: dict[str, str]) -> dict[str, str]:
+    """Drop the line ending that echo and editors add."""
+    return {key: value.rstrip("\r\n") for key, value in values.items()}

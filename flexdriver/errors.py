@@ -1,0 +1,33 @@
+"""Failures that are expected, and whose text is safe to show in a pod's event."""
+
+
+class DriverError(Exception):
+    """A failure whose text names the cause and, where there is one, the remedy."""
+
+
+class InputError(DriverError):
+    """An argument, an option or the config is wrong. Nothing was changed."""
+
+
+class AbsentError(DriverError):
+    """The other side answered, and said that the thing does not exist."""
+
+
+class BusyError(DriverError):
+    """Not now: the same request may succeed later."""
+
+
+class ThrottledError(BusyError):
+    """The other side's rate limit was reached."""
+
+
+class RefusedError(DriverError):
+    """Nothing was done, and nothing will be until something else changes."""
+
+
+class UnsupportedError(RefusedError):
+    """The storage's API cannot do this."""
+
+
+class UnreachableError(DriverError):
+    """No usable answer came. A read is unknown; a change may have happened, or may yet."""

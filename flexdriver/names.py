@@ -1,0 +1,37 @@
+"""Names of volumes, nodes and this machine."""
+
+import os
+import re
+
+from flexdriver.errors import InputError
+
+MAX_NAME = 253  # Kubernetes' own limit for PVs and nodes.
+
+
+def check_name(name: str, kind: str) -> str:
+    """Return name if it is safe in a path, a URL and a command line. kind says what it names."""
+    if len(name) > MAX_NAME:
+        raise InputError(f"the {kind} name has {len(name)} characters; the limit is {MAX_NAME}")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name) or ".." in name:
+        raise InputError(
+            f"{name!r} is not a valid {kind} name: use letters, digits, '-', '_' and single dots, "
+            "and start with a letter or a digit"
+        )
+    return name
+
+
+def this_node() -> str:
+    """Return this machine's name in Kubernetes. Like kubelet, lower-case the host name."""
+    return check_name(os.environ.get("FLEXDRIVER_NODE") or os.uname().nodename.lower(), "node")
+
+
+def digest(text: str, length: int) -> str:
+    """Return a stable hexadecimal stand-in for text."""
+    import hashlib  # Loads OpenSSL, which most call-outs never need.
+
+    return hashlib.sha256(text.encode()).hexdigest()[:length]
+
+
+def shorten(name: str, limit: int) -> str:
+    """Return name, or if it is longer than limit its start and a digest of the whole."""
+    return name if len(name) <= limit else f"{name[: limit - 17]}-{digest(name, 16)}"

@@ -1,0 +1,1 @@
+"""What happens on a node: devices, file systems, mounts and the agent."""

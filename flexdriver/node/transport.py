@@ -1,0 +1,87 @@
+"""How a node reaches a disk. A locator's scheme names the transport.
+
+    loop:ID?host=HOST
+    iscsi:ID?portal=IP:PORT&target=IQN&lun=N   `target` and `lun` come once, or once per portal.
+                                               With no portal, the host's existing sessions are used.
+    fc:ID?target=WWPN&lun=N                    With no target, every known target port is used.
+
+A SCSI ID is `naa.HEX` (the WWN, lower case) or `serial.TEXT` (the unit serial). Any locator may
+say `chap=1` (the controller hands over a login) and `ask=1` (the storage admits any host, so the
+node must ask who the holder is before each login).
+"""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from pathlib import Path
+
+from flexdriver.errors import InputError
+from flexdriver.locator import Chap, Locator
+
+_TRANSPORTS = {
+    "loop": "LoopTransport",
+    "iscsi": "IscsiTransport",
+    "fc": "FcTransport",
+    "virtio": "VirtioTransport",
+    "ebs": "EbsTransport",
+    "azure": "AzureTransport",
+}
+
+
+class Transport(ABC):
+    """One volume's devices on this machine.
+
+    The caller holds the volume's lock; a transport locks what volumes share, such as sessions.
+    Every method has a deadline, can be repeated after a kill, and keeps no state in memory.
+    """
+
+    def __init__(self, locator: Locator, state_dir: Path) -> None:
+        self.locator = locator
+        self.state_dir = state_dir
+
+    @abstractmethod
+    def connect(self, chap: Chap | None) -> Path:
+        """Make the device appear, verify it, and return the path to mount."""
+
+    @abstractmethod
+    def verify(self, device: Path) -> None:
+        """Ask the device itself who it is. Raise unless it is this volume, whole and reachable."""
+
+    @abstractmethod
+    def device_numbers(self) -> set[int]:
+        """Return the st_rdev of each device that was made for this volume, dead or alive. No I/O."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Flush a healthy, unmounted device and remove it. Stop if the flush fails."""
+
+    @abstractmethod
+    def cut_off(self) -> None:
+        """Fail its queued and future I/O for good, even if it is open or mounted.
+
+        Once this returns, nothing that was written to it can reach the storage, whatever is
+        mapped at its address later. Raise if that cannot be made sure.
+        """
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove what cut_off left. Raise BusyError while something still has it open."""
+
+    @abstractmethod
+    def grow(self, size: int) -> None:
+        """Return once the device that is mounted has at least size bytes."""
+
+    def lacks_paths(self) -> bool:
+        """Say, cheaply, whether restore_paths has anything to do."""
+        return False
+
+    def restore_paths(self, chap: Chap | None) -> None:  # noqa: B027 - most transports have one path
+        """Bring back paths that were down when the volume was connected."""
+
+
+def transport_for(locator: Locator, state_dir: Path) -> Transport:
+    if locator.transport not in _TRANSPORTS:
+        raise InputError(f"this driver has no transport {locator.transport!r}; upgrade it on this node")
+    kind: type[Transport] = getattr(
+        import_module(f"flexdriver.node.{locator.transport}"), _TRANSPORTS[locator.transport]
+    )
+    return kind(locator, state_dir)
