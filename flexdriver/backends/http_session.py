@@ -1,0 +1,96 @@
+"""A requests session whose timeout covers the whole request, and whose TLS settings are the config's."""
+
+import io
+import socket
+import time
+from http.client import HTTPResponse
+from pathlib import Path
+from typing import Any, cast
+
+import requests
+from msgspec import Struct
+from requests.adapters import HTTPAdapter
+from urllib3 import Timeout
+from urllib3.connection import HTTPConnection, HTTPSConnection
+
+from flexdriver import __version__
+from flexdriver.units import Duration
+
+
+class HttpSettings(Struct, frozen=True, kw_only=True):
+    """The config keys of every backend that speaks HTTP."""
+
+    ca_file: Path | None = None
+    verify_tls: bool = True
+    timeout: Duration = Duration(30)
+
+    def __post_init__(self) -> None:
+        if not self.timeout:
+            raise ValueError("timeout must be above 0")
+
+
+def new_session(settings: HttpSettings) -> requests.Session:
+    """Return a session, also for a vendor's library that brings its own requests."""
+    session = requests.Session()
+    session.headers["User-Agent"] = f"flexdriver/{__version__}"
+    session.auth = lambda request: request  # Or a ~/.netrc would replace the Authorization header.
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _Adapter(settings))
+    return session
+
+
+class _Adapter(HTTPAdapter):
+    def __init__(self, settings: HttpSettings) -> None:
+        super().__init__(pool_maxsize=64)
+        self._settings = settings
+
+    def send(self, request: requests.PreparedRequest, *_: Any, **options: Any) -> requests.Response:
+        # Set here because requests lets REQUESTS_CA_BUNDLE override a session's own setting.
+        if not self._settings.verify_tls:
+            options["verify"] = False
+        elif self._settings.ca_file:
+            options["verify"] = str(self._settings.ca_file)
+        options["timeout"] = Timeout(total=self._settings.timeout)
+        return super().send(request, **options)
+
+    def get_connection_with_tls_context(self, *args: Any, **options: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*args, **options)
+        pool.ConnectionCls = _TlsConnection if pool.scheme == "https" else _Connection
+        return pool
+
+
+class _DeadlineReader(io.RawIOBase):
+    """Spends a socket's timeout once. By itself it starts anew with each byte of a slow drip."""
+
+    def __init__(self, raw: io.RawIOBase, sock: socket.socket) -> None:
+        self._raw = raw
+        self._socket = sock
+        self._end = time.monotonic() + cast(float, sock.gettimeout())
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int | None:
+        left = self._end - time.monotonic()
+        if left <= 0:
+            raise TimeoutError("timed out")
+        self._socket.settimeout(left)
+        return self._raw.readinto(buffer)
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _Response(HTTPResponse):
+    def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
+        super().__init__(sock, *args, **options)
+        self.fp = io.BufferedReader(_DeadlineReader(self.fp.detach(), sock))
+
+
+class _Connection(HTTPConnection):
+    response_class = _Response
+
+
+class _TlsConnection(HTTPSConnection):
+    response_class = _Response
