@@ -1,0 +1,34 @@
+# One image for the installer, the agent and the controller. Run from the repository's root:
+#   docker build -f Dockerfile.flex -t REGISTRY/flexdriver:TAG .
+#
+# BASE must be Debian or Ubuntu with Python 3.11 or later in its archive.
+ARG BASE=docker.io/library/debian:bookworm-slim
+
+FROM ${BASE} AS toolchain
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends \
+        binutils ca-certificates gcc libc6-dev libudev1 python3 python3-pip
+
+# The slow layers. They do not depend on flexdriver/, so a change there does not rebuild them.
+FROM toolchain AS layers
+# The cloud libraries that the controller gets. Nodes never get them.
+ARG EXTRAS=aws,azure,openstack
+WORKDIR /src
+COPY packaging packaging
+RUN python3 packaging/build_bundle.py --layers-only \
+    && python3 packaging/build_bundle.py --layers-only --extras "$EXTRAS"
+
+FROM layers AS bundles
+ARG EXTRAS=aws,azure,openstack
+COPY LICENSE install.sh setup.cfg ./
+COPY flexdriver flexdriver
+RUN python3 packaging/build_bundle.py /opt/flexdriver/node \
+    && python3 packaging/build_bundle.py --extras "$EXTRAS" /opt/flexdriver/controller \
+    && cp packaging/pod.sh /opt/flexdriver/
+
+FROM ${BASE}
+COPY --from=bundles /opt/flexdriver /opt/flexdriver
+RUN ln -s /opt/flexdriver/controller/flexdriver /usr/local/bin/flexdriver \
+    && ln -s /opt/flexdriver/pod.sh /usr/local/bin/flexdriver-pod
+ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+ENTRYPOINT ["flexdriver"]

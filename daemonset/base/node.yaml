@@ -1,0 +1,81 @@
+# The installer and the agent, on every node and master.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: flexdriver-node
+  namespace: flexdriver
+  labels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: node}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: node}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 25%} # Mounted volumes do not depend on these pods.
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: node}
+      annotations:
+        flexdriver.io/plugin-dir: /usr/libexec/kubernetes/kubelet-plugins/volume/exec
+        kubectl.kubernetes.io/default-container: agent
+    spec:
+      serviceAccountName: flexdriver-agent
+      priorityClassName: system-node-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+        - operator: Exists # A quarantined node needs its agent most of all.
+      hostNetwork: true
+      hostPID: true # To enter the host's mount namespace.
+      hostIPC: true # Device-mapper tools wait for udev on a System V semaphore.
+      dnsPolicy: Default # Cluster DNS may itself be waiting for a volume.
+      enableServiceLinks: false
+      containers:
+        - name: installer
+          image: flexdriver
+          command: [flexdriver-pod, installer]
+          env:
+            - name: PLUGIN_DIR
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['flexdriver.io/plugin-dir']"}}
+          startupProbe:
+            exec: {command: [test, -e, /run/flexdriver-pod/tried]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 300
+          readinessProbe:
+            exec: {command: [flexdriver-pod, ready]}
+            periodSeconds: 15
+            timeoutSeconds: 15
+            failureThreshold: 2
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t} # To write in the host's plugin directory.
+          resources:
+            requests: {cpu: 5m, memory: 32Mi}
+          volumeMounts:
+            - {name: plugins, mountPath: /plugins}
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: status, mountPath: /run/flexdriver-pod}
+        - name: agent
+          image: flexdriver
+          command: [flexdriver-pod, agent]
+          env:
+            - name: PLUGIN_DIR
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['flexdriver.io/plugin-dir']"}}
+            - name: FLEXDRIVER_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          securityContext:
+            privileged: true
+          resources:
+            requests: {cpu: 10m, memory: 64Mi}
+          volumeMounts:
+            - {name: plugins, mountPath: /plugins, readOnly: true}
+            - {name: status, mountPath: /run/flexdriver-pod, readOnly: true}
+      volumes:
+        - name: plugins
+          hostPath:
+            path: /usr/libexec/kubernetes/kubelet-plugins/volume/exec
+            type: DirectoryOrCreate
+        - name: config
+          configMap: {name: flexdriver}
+        - name: status
+          emptyDir: {}

@@ -1,0 +1,11 @@
+# Removes the driver from every machine; docs/install.md has the steps. Give it the image and
+# the plugin directory that you installed with.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - uninstall.yaml
+
+images:
+  - name: flexdriver
+    newName: registry.example.com/flexdriver
+    newTag: 1.0.0

@@ -1,0 +1,34 @@
+# A pod is Ready once its machine is clean. One that is refused says why in its log, and tries again.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: flexdriver-uninstall
+  namespace: flexdriver
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: uninstall}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: uninstall}
+    spec:
+      automountServiceAccountToken: false
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+        - operator: Exists
+      hostNetwork: true
+      hostPID: true
+      containers:
+        - name: uninstall
+          image: flexdriver
+          command: [flexdriver-pod, uninstall]
+          env:
+            - {name: PLUGIN_DIR, value: /usr/libexec/kubernetes/kubelet-plugins/volume/exec}
+          readinessProbe:
+            exec: {command: [test, -e, /run/flexdriver-pod/uninstalled]}
+            periodSeconds: 2
+          securityContext:
+            privileged: true
+          volumeMounts:
+            - {name: status, mountPath: /run/flexdriver-pod}
+      volumes:
+        - {name: status, emptyDir: {}}

@@ -1,0 +1,108 @@
+#!/bin/sh
+# What the containers in daemonset/ run. The image has it as flexdriver-pod.
+#
+#   flexdriver-pod installer        install the driver, and follow the ConfigMap
+#   flexdriver-pod ready            the installer's readiness probe
+#   flexdriver-pod agent            run the agent on the host, from the installed bundle
+#   flexdriver-pod controller       run the controller on the installed config
+#   flexdriver-pod host ARGS...     run the installed flexdriver on the host, such as: host doctor
+#   flexdriver-pod uninstall        remove the driver from the host
+#
+# The host's plugin directory is $PLUGIN_DIR, and is mounted here at /plugins.
+set -eu
+
+NODE_BUNDLE=/opt/flexdriver/node
+CONFIG=/config/config.toml
+STATUS=/run/flexdriver-pod # Shared by the containers of one pod.
+POLL_SECONDS=2
+POLLS_BEFORE_RETRY=15
+POLLS_BEFORE_REPAIR=300
+
+say() { printf '%s %s\n' "$(date -u +%FT%TZ)" "$*" >&2; }
+
+# Prints the name of a folder that holds a complete install. They all have one bundle and config.
+installed_folder() {
+    for folder in /plugins/*~*; do
+        if [ -L "$folder/.bundle" ] && [ -f "$folder/.config.toml" ]; then
+            printf '%s\n' "${folder##*/}"
+            return
+        fi
+    done
+    return 1
+}
+
+wait_for_install() {
+    installed_folder && return
+    say "waiting for the installer to put the driver in $PLUGIN_DIR; its log says why it has not"
+    until installed_folder; do sleep 1; done
+}
+
+# Unlike a plain sleep, this lets a trap run at once.
+pause() { sleep "$1" & wait $!; }
+
+install_once() { # CONFIG-FILE
+    FLEXDRIVER_CONFIG=$1 "$NODE_BUNDLE/flexdriver" config check --cluster &&
+        "$NODE_BUNDLE/install.sh" --plugin-dir /plugins --config "$1"
+}
+
+installer() {
+    say "installing into the host's $PLUGIN_DIR, which is /plugins here"
+    while :; do
+        # kubelet writes each version of a ConfigMap to a new folder, and never changes it.
+        version=$(realpath -m "$CONFIG")
+        if install_once "$version"; then
+            rm -f "$STATUS/failed"
+            polls=$POLLS_BEFORE_REPAIR
+        else
+            say "the install failed; this machine keeps the driver and config that it had"
+            : >"$STATUS/failed"
+            polls=$POLLS_BEFORE_RETRY
+        fi
+        : >"$STATUS/tried"
+        while [ $((polls -= 1)) -ge 0 ] && [ "$(realpath -m "$CONFIG")" = "$version" ]; do
+            pause $POLL_SECONDS
+        done
+    done
+}
+
+ready() {
+    if [ -e "$STATUS/failed" ] || ! folder=$(installed_folder); then
+        echo "the driver or its config could not be installed; see the installer container's log"
+        return 1
+    fi
+    exec "/plugins/$folder/.flexdriver" config check --cluster
+}
+
+host() {
+    folder=$(wait_for_install)
+    exec nsenter --target 1 --mount -- "$PLUGIN_DIR/$folder/.flexdriver" "$@"
+}
+
+agent() {
+    # Or, in an upgrade, the agent would start from the bundle that is about to be replaced.
+    until [ -e "$STATUS/tried" ]; do sleep 0.5; done
+    # The token's folder does not exist on the host, so it goes there as a descriptor.
+    exec 3</var/run/secrets/kubernetes.io/serviceaccount
+    host agent --service-account /proc/self/fd/3
+}
+
+controller() {
+    # The installed config, not the ConfigMap: it is the last good one, so a restart cannot fail on it.
+    folder=$(wait_for_install)
+    ln -sfT "/plugins/$folder/.config.toml" /etc/flexdriver/config.toml
+    exec flexdriver controller --plugin-dir /plugins
+}
+
+uninstall() {
+    # On the host, since only there can the driver see whether volumes are attached.
+    nsenter --target 1 --mount -- \
+        sh "/proc/$$/root$NODE_BUNDLE/install.sh" --plugin-dir "$PLUGIN_DIR" --uninstall
+    : >"$STATUS/uninstalled"
+    while :; do pause 3600; done
+}
+
+trap 'exit 0' TERM INT
+case ${1-} in
+installer | ready | agent | controller | host | uninstall) "$@" ;;
+*) sed -n '4,9s/^# *//p' "$0" >&2; exit 2 ;;
+esac
