@@ -1,0 +1,172 @@
+"""Real Kubernetes on one Linux machine, with no container engine and no registry.
+
+    with Cluster.start(workers=2) as cluster:
+        cluster.kubectl("get", "nodes")
+        cluster.workers[0].power_off()
+
+etcd, the API server and the scheduler have a machine of their own, `api`, which also holds the
+bridge. The host gets no interface, port or mount, so labs can run side by side. Each has a keeper
+process, which removes all of it when the process that started it ends, however that ends.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import requests
+
+from tests.lab import components, tools
+from tests.lab.guest_network import Network
+from tests.lab.kube import ApiError, Kube
+from tests.lab.machine import Machine, own_cgroups
+from tests.lab.nodes import BRIDGE, CREDENTIALS, Master, Node
+from tests.lab.waiting import wait_until
+
+
+class Cluster(Kube):
+    """A running lab. `Cluster(folder)` joins one that another process started."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        super().__init__(self.folder / "credentials/admin.conf", lambda: self.network.entered())
+        plan = json.loads((self.folder / "plan.json").read_text())
+        self.cgroups = plan["cgroups"]
+        self.kubelet_settings = plan["kubelet"]
+        self.controller_manager_flags = plan["controller_manager"]
+        # Every machine sees `share` at the same path as the host does.
+        self.share = self.folder / "share"
+        # Named after the lab, so that the keeper knows its loop devices from any other's.
+        self.volumes = self.share / f"volumes-{self.folder.name}"
+        self.mounts = [
+            (plan["kubernetes"], "/opt/kubernetes", "ro"),
+            (plan["runtime"], "/opt/runtime", "ro"),
+            (self.kubeconfig.parent, CREDENTIALS, "ro"),
+            (self.share, self.share, "rw"),
+        ]
+        self.api = Machine(self.folder / "api", self.cgroups, self.mounts)
+        self.masters = [Master(self, name, 11 + n) for n, name in enumerate(plan["masters"])]
+        self.workers = [Node(self, name, 21 + n) for n, name in enumerate(plan["workers"])]
+        self.nodes = {node.name: node for node in self.masters + self.workers}
+        self.network = Network(f"/proc/{self.api.pid}/ns/net") if self.api.pid else None
+        self._keeper = None
+
+    @classmethod
+    def start(cls, workers=2, masters=1, *, kubelet=None, controller_manager=(), guests=()):
+        """Start a lab, and return it once every node is Ready.
+
+        `kubelet` holds KubeletConfiguration fields, `controller_manager` more flags, and `guests`
+        the names of further nodes that get credentials and that the caller will run.
+        """
+        if os.geteuid():
+            raise RuntimeError("the cluster lab needs root")
+        plan = {
+            "masters": [f"master{n + 1}" for n in range(masters)],
+            "workers": [f"worker{n + 1}" for n in range(workers)],
+            "kubelet": kubelet or {},
+            "controller_manager": list(controller_manager),
+            "cgroups": own_cgroups(),
+            "kubernetes": str(tools.kubernetes()),
+            "runtime": str(tools.runtime()),
+        }
+        folder = Path(tempfile.mkdtemp(prefix="lab-"))
+        (folder / "plan.json").write_text(json.dumps(plan))
+        nodes = [*plan["masters"], *plan["workers"], *guests]
+        components.make_credentials(folder / "credentials", nodes)
+        cluster = cls(folder)
+        cluster._keeper = subprocess.Popen(
+            [sys.executable, "-m", "tests.lab.keeper", folder],
+            cwd=tools.REPOSITORY,
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            cluster._boot()
+        except BaseException:
+            cluster.__exit__(*sys.exc_info())
+            raise
+        return cluster
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        try:
+            if kind and issubclass(kind, Exception):
+                print(self.report(), file=sys.stderr)
+        finally:
+            self.close()
+
+    def close(self):
+        """Remove the lab, if this object started it."""
+        self._session.close()
+        if self.network:
+            self.network.close()
+        if self._keeper:
+            self._keeper.stdin.close()
+            if self._keeper.wait():
+                raise RuntimeError(f"the lab in {self.folder} could not be removed")
+
+    def stop_api_server(self):
+        self.api.stop("api-server")
+
+    def start_api_server(self):
+        self.api.start("api-server")
+        wait_until(self.is_ready, "the API server", interval=0.5)
+
+    def leader(self):
+        """The master whose controller-manager holds the Lease, or None."""
+        lease = self.get("lease", "kube-controller-manager", "kube-system") or {"spec": {}}
+        return self.nodes.get(lease["spec"].get("holderIdentity", "").partition("_")[0])
+
+    def on_each(self, action, nodes=None):
+        """Call action(node) for all nodes side by side, and return the results."""
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(action, self.nodes.values() if nodes is None else nodes))
+
+    def report(self, lines=25):
+        """What explains a failure. The whole logs are copied to build/lab-logs/."""
+        saved = tools.BUILD / "lab-logs" / self.folder.name
+        saved.mkdir(parents=True, exist_ok=True)
+        parts = [f"whole logs: {saved}"]
+        for machine in (self.api, *self.nodes.values()):
+            logs = machine.path("/var/log")
+            for log in (*logs.glob("*.log"), *logs.glob("pods/*/*/*.log")):
+                name = "_".join((machine.name, *log.relative_to(logs).parts))
+                with suppress(FileNotFoundError):  # A pod's log goes with the pod.
+                    text = log.read_text(errors="replace")
+                    (saved / name).write_text(text)
+                    if text and ("flexdriver" in name or log.name == "boot.log"):
+                        tail = (line[:400] for line in text.splitlines()[-lines:])
+                        parts += [f"--- {name}", *tail]
+        with suppress(ApiError, requests.RequestException, subprocess.TimeoutExpired):
+            if self.network and self.is_ready():
+                for query in (("nodes,pv,pvc,pods", "-owide"), ("events", "--sort-by=.lastTimestamp")):
+                    output = self.kubectl("get", "-A", *query, check=False, timeout=30).stdout
+                    parts += [f"--- {query[0]}", *output.splitlines()[-2 * lines :]]
+        return "\n".join(parts)
+
+    def _boot(self):
+        self.volumes.mkdir(parents=True)
+        self.api.boot()
+        self.network = Network(f"/proc/{self.api.pid}/ns/net")
+        self.network.ip(
+            f"link add {BRIDGE} up address 02:00:00:00:02:01 type bridge",
+            f"address add {components.API_ADDRESS}/24 dev {BRIDGE}",
+        )
+        # In memory, so that etcd never waits for a disk that the tests keep busy.
+        self.api.define("etcd", "etcd", "--data-dir=/run/etcd")
+        self.api.define("api-server", *components.api_server(CREDENTIALS))
+        self.api.define("scheduler", *components.scheduler(CREDENTIALS))
+        self.api.start("etcd")
+        self.start_api_server()
+        self.api.start("scheduler")
+        self.on_each(lambda node: node.power_on())
+        for node in self.nodes.values():
+            node.wait_until_ready()
+        wait_until(lambda: self.get("configmap", "kube-root-ca.crt"), "the controller-manager")
+        wait_until(lambda: self.get("serviceaccount", "default"), "the default service account")

@@ -1,0 +1,46 @@
+"""Removes a cluster lab when this process's input closes: `python -m tests.lab.keeper FOLDER`."""
+
+import fcntl
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tests.lab.cluster import Cluster
+from tests.lab.tools import run
+
+_LOOP_CTL_REMOVE = 0x4C81
+
+
+def loop_devices(folder):
+    """The name of the file behind each loop device, for files in the folder of this name.
+
+    The kernel gives a path as the process that opened it saw it, so only the end is compared.
+    """
+    devices = {}
+    for attribute in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(OSError):  # Devices come and go.
+            file = Path(attribute.read_text().strip())
+            if file.parent.name == folder.name:
+                devices[f"/dev/{attribute.parts[3]}"] = file.name
+    return devices
+
+
+def remove(cluster):
+    for machine in (*cluster.nodes.values(), cluster.api):
+        machine.halt()
+    for device in loop_devices(cluster.volumes):
+        run("losetup", "--detach", device, check=False)
+        with suppress(OSError), open("/dev/loop-control", "rb") as control:
+            fcntl.ioctl(control, _LOOP_CTL_REMOVE, int(device.removeprefix("/dev/loop")))
+    shutil.rmtree(cluster.folder)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        os.read(0, 1)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    remove(Cluster(sys.argv[1]))

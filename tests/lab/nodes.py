@@ -1,0 +1,156 @@
+"""The cluster lab's workers and masters, and the faults that they can suffer."""
+
+import re
+import shutil
+
+from tests.lab import components, tools
+from tests.lab.components import MASTER_ROLE, PLUGIN_DIR, SUBNET
+from tests.lab.kube import is_ready
+from tests.lab.machine import Machine
+from tests.lab.waiting import wait_until
+
+BRIDGE = "lab"
+CREDENTIALS = "/etc/kubernetes"
+_NOBODY = "02:00:00:00:ff:ff"
+
+# Like the controller-manager's image, the root has no shell, Python or libc where a driver could
+# find one. Usage: sh -c _IN_EMPTY_ROOT ROOT PLUGIN_DIR CREDENTIALS COMMAND...
+_IN_EMPTY_ROOT = """
+mount --bind "$1" "$0$1"
+mount --bind "$2" "$0$2"
+mount --bind /opt/kubernetes/kube-controller-manager "$0/.private/kube-controller-manager"
+mount --bind /dev/null "$0/dev/null"
+mount -t proc proc "$0/proc"
+shift 2
+exec chroot "$0" "$@"
+"""
+
+
+class Node(Machine):
+    """A machine with the services containerd and kubelet."""
+
+    def __init__(self, cluster, name, number):
+        super().__init__(cluster.folder / name, cluster.cgroups, cluster.mounts)
+        self.cluster = cluster
+        self.address = f"{SUBNET}.{number}"
+        self._mac = f"02:00:00:00:02:{number:02x}"
+
+    def power_on(self):
+        """Boot with the disk as it was left, pod directories included. See `wait_until_ready`."""
+        self.boot()
+        peer = f"peer name eth0 address {self._mac} netns {self.pid}"
+        self.cluster.network.ip(f"link add {self.name} up master {BRIDGE} type veth {peer}")
+        self.sh(f"ip address add {self.address}/24 dev eth0; ip link set eth0 up")
+        first_boot = not self.path("/etc/kubelet.json").exists()
+        if first_boot:
+            self._set_up()
+        self.start("containerd")
+        if first_boot:
+            wait_until(self._live("/run/containerd/containerd.sock").exists, "containerd")
+            self.import_image(tools.busybox_archive())
+        self.start("kubelet")
+
+    def power_off(self):
+        """Pull the cable, then the plug, so that no peer sees a connection close."""
+        if self.pid:
+            self.cluster.network.ip(f"link delete {self.name}")
+        self.halt()
+
+    def wait_until_ready(self):
+        """Wait until kubelet answers, and Kubernetes would put a pod here."""
+
+        def is_usable():
+            node = self.cluster.get("node", self.name)
+            if not is_ready(node):
+                return False
+            taints = {taint["key"] for taint in node["spec"].get("taints", [])}
+            if taints & {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}:
+                return False
+            health = ("busybox", "wget", "-qO-", "http://127.0.0.1:10248/healthz")
+            return self.run(*health, check=False).returncode == 0
+
+        wait_until(is_usable, f"{self.name} to be Ready")
+
+    def cut(self):
+        """Drop every packet to and from this machine. It runs on, and `run` still works."""
+        self.cluster.network.ip(f"link set {self.name} nomaster")
+
+    def heal(self):
+        self.cluster.network.ip(f"link set {self.name} master {BRIDGE}")
+
+    def cut_from(self, *others):
+        """Drop the packets between this node and others, until `heal_to` or a reboot."""
+        for one, other in self._both_ways(others):
+            one.run("ip", "neigh", "replace", other.address, "lladdr", _NOBODY, "dev", "eth0")
+
+    def heal_to(self, *others):
+        for one, other in self._both_ways(others):
+            one.run("ip", "neigh", "flush", "to", other.address, "nud", "permanent")
+
+    def freeze(self):
+        """Stop every process where it is, and drop all packets. `run` would hang."""
+        self.cut()
+        self.set_frozen(True)
+
+    def thaw(self):
+        self.set_frozen(False)
+        self.heal()
+
+    def configure_kubelet(self, settings):
+        """Put these KubeletConfiguration fields over the lab's, from kubelet's next start."""
+        settings = {"protectKernelDefaults": True, **self.cluster.kubelet_settings, **settings}
+        for path, text in components.node_files(CREDENTIALS, settings).items():
+            self.write(path, text, 0o755)
+
+    def import_image(self, archive):
+        command = self.command("ctr", "--namespace=k8s.io", "images", "import", "-")
+        tools.run("sh", "-c", 'exec "$@" <"$0"', archive, *command, timeout=300)
+
+    def _both_ways(self, others):
+        return [pair for other in others for pair in ((self, other), (other, self))]
+
+    def _set_up(self):
+        self.path(PLUGIN_DIR).mkdir(parents=True)
+        self.configure_kubelet({})
+        self.define("containerd", "containerd")
+        self.define("kubelet", *self._kubelet())
+
+    def _kubelet(self):
+        return components.kubelet(CREDENTIALS, self.name, self.address)
+
+
+class Master(Node):
+    """A tainted node that also has the service controller-manager."""
+
+    def power_on(self):
+        super().power_on()
+        self.start("controller-manager")
+
+    def wait_until_ready(self):
+        super().wait_until_ready()
+        self.cluster.patch("node", self.name, {"metadata": {"labels": {MASTER_ROLE: ""}}})
+
+    def _kubelet(self):
+        return [*super()._kubelet(), f"--register-with-taints={MASTER_ROLE}=:NoSchedule"]
+
+    def _set_up(self):
+        super()._set_up()
+        root = "/var/lib/controller-manager"
+        for folder in (PLUGIN_DIR, CREDENTIALS, "/proc"):
+            self.path(root + folder).mkdir(parents=True)
+        program, *arguments = components.controller_manager(CREDENTIALS)
+        for mount_point in ("/dev/null", f"/.private/{program}"):
+            self.write(root + mount_point, "")
+        command = [f"/.private/{program}"]
+        # Some builds name a loader, though they need no library. It goes where no driver looks.
+        with (tools.kubernetes() / program).open("rb") as file:
+            if loader := re.search(rb"/lib\w*/ld-linux[\w.-]+", file.read(8192)):
+                shutil.copy(loader[0].decode(), self.path(f"{root}/.private/loader"))
+                command.insert(0, "/.private/loader")
+        self.define(
+            "controller-manager",
+            *("unshare", "--mount", "sh", "-ec", _IN_EMPTY_ROOT, root, PLUGIN_DIR, CREDENTIALS),
+            *command,
+            *arguments,
+            *self.cluster.controller_manager_flags,
+        )

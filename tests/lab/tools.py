@@ -1,0 +1,111 @@
+"""The cluster lab's programs, fetched into build/ on first use, and the workloads' image."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+BUILD = REPOSITORY / "build"
+KUBERNETES = os.environ.get("LAB_KUBERNETES", "1.34.3")
+MINOR = int(KUBERNETES.split(".")[1])
+BUSYBOX = "lab.invalid/busybox:1"
+
+
+def run(*argv, check=True, timeout=None, **options):
+    """Run a command to its end. A failure's message holds what the command printed."""
+    argv = [str(argument) for argument in argv]
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    result = subprocess.run(
+        argv, capture_output=True, text=True, errors="replace", check=False, timeout=timeout, **options
+    )
+    if check and result.returncode:
+        output = result.stdout[-4000:] + result.stderr[-4000:]
+        raise RuntimeError(f"{argv} exited with {result.returncode}:\n{output}")
+    return result
+
+
+@contextmanager
+def first_use(folder):
+    """Yield whether folder still has to be filled. One that was left half full is emptied."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        complete = folder / ".complete"
+        if not complete.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+        yield not complete.exists()
+        complete.touch()
+
+
+def kubernetes():
+    """The folder of etcd, kubectl, kubelet and the control plane's programs."""
+    folder = BUILD / "tools" / f"kubernetes-{KUBERNETES}"
+    with first_use(folder) as missing:
+        if missing:
+            if not shutil.which("micromamba"):
+                raise RuntimeError(
+                    "the cluster lab gets Kubernetes and etcd from conda-forge: "
+                    "install micromamba and put it on PATH (see docs/testing.md)"
+                )
+            run(
+                *("micromamba", "create", "--yes", "--prefix", folder),
+                *("--override-channels", "--channel", "conda-forge", "etcd"),
+                *(f"kubernetes-{part}={KUBERNETES}" for part in ("server", "client")),
+            )
+    return folder / "bin"
+
+
+def runtime():
+    """The folder of containerd, its shim, ctr, runc and a static busybox."""
+    folder = BUILD / "tools" / "runtime"
+    with first_use(folder) as missing:
+        if missing:
+            # Unpacked, not installed: Debian would start containerd on the host.
+            unpacked = folder / "unpacked"
+            unpacked.mkdir(parents=True)
+            run("apt-get", "download", "containerd", "runc", "busybox-static", cwd=unpacked)
+            for package in list(unpacked.glob("*.deb")):
+                run("dpkg", "--extract", package, unpacked)
+            (folder / "bin").mkdir()
+            for name in ("containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox"):
+                next(unpacked.glob(f"**/*bin/{name}")).rename(folder / "bin" / name)
+            shutil.rmtree(unpacked)
+    return folder / "bin"
+
+
+def busybox_archive():
+    """The image BUSYBOX, for `ctr images import`. It is the pods' sandbox and their workload."""
+    busybox = runtime() / "busybox"
+    folder = BUILD / "tools" / "busybox-image"
+    with first_use(folder) as missing:
+        if missing:
+            (folder / "bin").mkdir(parents=True)
+            shutil.copy(busybox, folder / "bin")
+            for applet in set(run(busybox, "--list").stdout.split()) - {"busybox"}:
+                (folder / "bin" / applet).symlink_to("busybox")
+            _archive(folder / "layer.tar", "bin")
+            digest = hashlib.sha256((folder / "layer.tar").read_bytes()).hexdigest()
+            config = {
+                "os": "linux",
+                "architecture": run("dpkg", "--print-architecture").stdout.strip(),
+                "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "2147483647"]},
+                "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
+            }
+            manifest = [{"Config": "config.json", "RepoTags": [BUSYBOX], "Layers": ["layer.tar"]}]
+            (folder / "config.json").write_text(json.dumps(config))
+            (folder / "manifest.json").write_text(json.dumps(manifest))
+            _archive(folder / "image.tar", "manifest.json", "config.json", "layer.tar")
+    return folder / "image.tar"
+
+
+def _archive(path, *names):
+    with tarfile.open(path, "w") as archive:
+        for name in names:
+            archive.add(path.parent / name, name)
