@@ -1,0 +1,57 @@
+"""Asks the agent "does this node hold the volume?", for storage that admits any host.
+
+Each side sends one line of JSON over a root-only Unix socket.
+"""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from flexdriver.errors import RefusedError, UnreachableError
+
+ANSWER_SECONDS = 30
+MAX_LINE = 16 * 1024
+
+
+class Question(Struct, frozen=True):
+    backend: str
+    pv: str
+    disk: str
+    version: int = 1
+
+
+class Answer(Struct, frozen=True):
+    holds: bool
+    reason: str = ""
+
+
+@contextmanager
+def socket_address(state_dir: Path) -> Iterator[str]:
+    """Name the socket through a descriptor, since an address may have only 107 bytes."""
+    folder = os.open(state_dir / "node", os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/agent.sock"
+    finally:
+        os.close(folder)
+
+
+def require_holder(state_dir: Path, question: Question) -> None:
+    try:
+        with socket_address(state_dir) as address, socket.socket(socket.AF_UNIX) as agent:
+            agent.settimeout(ANSWER_SECONDS)
+            agent.connect(address)
+            agent.sendall(msgspec.json.encode(question) + b"\n")
+            with agent.makefile("rb") as reply:
+                answer = msgspec.json.decode(reply.readline(MAX_LINE), type=Answer)
+    except (OSError, ValueError) as error:
+        raise UnreachableError(
+            f"not logging in to {question.pv}: its storage admits any host, and the flexdriver agent did not "
+            f"say who holds it ({error}); check that the agent runs on this node"
+        ) from None
+    if not answer.holds:
+        raise RefusedError(f"not logging in to {question.pv}: {answer.reason}")

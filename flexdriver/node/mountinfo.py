@@ -1,0 +1,103 @@
+"""The kernel's mount table. Reading it never touches a file system, so a dead one cannot hang it."""
+
+import os
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+from flexdriver.errors import DriverError
+
+_LINE = re.compile(
+    rb"(\d{1,10}) (\d{1,10}) (\d{1,7}):(\d{1,7}) ([^ ]+) ([^ ]+) ([^ ]+)(?: [^ ]+)*? - ([^ ]+) ([^ ]*) (.*)"
+)
+
+
+class Mount(Struct, frozen=True):
+    id: int
+    parent: int
+    device: int
+    """The st_rdev of the device that is mounted."""
+    root: str
+    """The folder of the file system that is shown; not "/" for some bind mounts."""
+    path: str
+    flags: tuple[str, ...]
+    """This mount's own."""
+    fs_type: str
+    source: str
+    fs_flags: tuple[str, ...]
+    """Shared by every mount of the file system."""
+
+    @property
+    def read_only(self) -> bool:
+        return "ro" in self.flags
+
+    def device_path(self) -> Path:
+        """Return the device by the kernel's name. The name in source may have changed since."""
+        link = f"/sys/dev/block/{os.major(self.device)}:{os.minor(self.device)}"
+        return Path("/dev", os.path.basename(os.path.realpath(link)))
+
+
+def parse(table: bytes) -> list[Mount]:
+    # Not splitlines: the kernel leaves a carriage return in a path as it is.
+    return [_parse_line(line) for line in table.split(b"\n") if line]
+
+
+def _parse_line(line: bytes) -> Mount:
+    match = _LINE.fullmatch(line)
+    if not match:
+        raise DriverError(f"cannot understand this line of the mount table: {line[:200]!r}")
+    root, path, flags, fs_type, source, fs_flags = map(_unescape, match.groups()[4:])
+    return Mount(
+        id=int(match[1]),
+        parent=int(match[2]),
+        device=os.makedev(int(match[3]), int(match[4])),
+        root=root,
+        path=path.removesuffix("//deleted"),
+        flags=tuple(flags.split(",")),
+        fs_type=fs_type,
+        source=source,
+        fs_flags=tuple(fs_flags.split(",")),
+    )
+
+
+def _unescape(field: bytes) -> str:
+    if b"\\" in field:
+        field = re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), field)
+    return os.fsdecode(field)
+
+
+def read() -> list[Mount]:
+    return parse(Path("/proc/self/mountinfo").read_bytes())
+
+
+def canonical(path: Path) -> Path:
+    """Return path as the table spells it. Its last part is not looked at, as it may be a dead mount."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def mount_at(path: Path) -> Mount | None:
+    """Return the mount that is visible at a canonical path."""
+    wanted = str(path)
+    stack = [mount for mount in read() if mount.path == wanted]
+    covered = {mount.parent for mount in stack}
+    return next((mount for mount in reversed(stack) if mount.id not in covered), None)
+
+
+def mounts_of(devices: set[int], besides: Path | None = None) -> list[Mount]:
+    """Return the mounts of these devices, less the one at a path and its copies.
+
+    Where a folder is visible at two paths, as kubelet's often is, each mount below it is listed twice.
+    """
+    table = read()
+    by_id = {mount.id: mount for mount in table}
+
+    def place(mount: Mount) -> tuple[int, str]:
+        if parent := by_id.get(mount.parent):
+            below = os.path.relpath(mount.path, parent.path)
+            return parent.device, os.path.normpath(os.path.join(parent.root, below))
+        return 0, mount.path
+
+    found = [mount for mount in table if mount.device in devices]
+    skipped = {place(mount) for mount in found if mount.path == str(besides)}
+    return [mount for mount in found if place(mount) not in skipped]

@@ -1,0 +1,109 @@
+"""Finds out what is on a device. "Could not tell" is always an error, and never "nothing"."""
+
+import errno
+import os
+from pathlib import Path
+
+from msgspec import Struct
+
+from flexdriver.deadline import attempts
+from flexdriver.errors import BusyError, RefusedError
+from flexdriver.tools import ToolError, run
+from flexdriver.units import MIB
+
+EDGE = 2 * MIB
+BUSY_SECONDS = 10
+
+_BLOCK = 4096
+_XFS_IN_PROGRESS = 126  # sb_inprogress: mkfs.xfs sets it first and clears it last.
+
+
+class Edges(Struct, frozen=True):
+    """A device's start and end, as read directly from the storage."""
+
+    all_zeros: bool
+    signature: str | None
+    half_made_xfs: bool
+
+
+def signature(device: Path) -> str | None:
+    """Return the name of what blkid sees. None proves nothing: an unreadable device gives it too."""
+    result = run("blkid", "-p", "-o", "export", device, accept=(0, 2, 8))
+    if result.returncode == 8:
+        return "several file systems at once"
+    tags = dict(line.partition("=")[::2] for line in result.stdout.splitlines())
+    if "TYPE" in tags:
+        return tags["TYPE"]
+    return f"a {tags['PTTYPE']} partition table" if "PTTYPE" in tags else None
+
+
+def read_edges(device: Path) -> Edges:
+    """Copy the start and the end into a sparse file in memory, and judge that.
+
+    So the bytes in which no signature was found are the very bytes that were read without an error.
+    """
+    size = size_of(device) // _BLOCK * _BLOCK
+    if size < EDGE:
+        raise RefusedError(f"not formatting {device}: it has only {size} bytes")
+    with open(os.memfd_create("edges"), "rb", buffering=0) as file:
+        copy = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+        head, tail = (_copy(device, copy, offset) for offset in (0, size - EDGE))
+        all_zeros = head == tail == bytes(EDGE)
+        return Edges(
+            all_zeros=all_zeros,
+            signature=None if all_zeros else signature(copy),
+            half_made_xfs=head.startswith(b"XFSB") and head[_XFS_IN_PROGRESS] == 1,
+        )
+
+
+def _copy(device: Path, copy: Path, offset: int) -> bytes:
+    # In another process, because a read that multipath has queued cannot be interrupted.
+    try:
+        run(
+            *(
+                "dd",
+                f"if={device}",
+                f"of={copy}",
+                f"bs={EDGE}",
+                "count=1",
+                f"skip={offset}",
+                f"seek={offset}",
+            ),
+            *("iflag=direct,skip_bytes", "oflag=seek_bytes", "conv=notrunc", "status=none"),
+        )
+    except ToolError as error:
+        raise RefusedError(f"not formatting {device}: it cannot be read ({error.output})") from None
+    with copy.open("rb") as file:
+        file.seek(offset)
+        data = file.read(EDGE)
+    if len(data) != EDGE:
+        raise RefusedError(f"not formatting {device}: it could not be read in full")
+    return data
+
+
+def size_of(device: Path) -> int:
+    return int((_sysfs(device) / "size").read_text()) * 512
+
+
+def mounted_type(device: Path) -> str | None:
+    """Return the file system that is mounted from device, here or in any container's namespace."""
+    name = _sysfs(device).resolve().name
+    return next((kind for kind in ("ext4", "xfs") if os.path.exists(f"/sys/fs/{kind}/{name}")), None)
+
+
+def wait_until_unclaimed(device: Path) -> None:
+    """Wait for whatever holds the device exclusively, such as the mkfs of a call that was killed."""
+    for _ in attempts(BUSY_SECONDS):
+        try:
+            os.close(os.open(device, os.O_RDONLY | os.O_EXCL))
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        else:
+            return
+    raise BusyError(f"{device} is in use by something else, such as mkfs, fsck, LVM or RAID; try again")
+
+
+def _sysfs(device: Path) -> Path:
+    number = device.stat().st_rdev
+    return Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")

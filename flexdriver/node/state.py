@@ -1,0 +1,103 @@
+"""What this machine remembers about each volume, in STATE_DIR/node/volumes/BACKEND/PV.json."""
+
+import logging
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from flexdriver.errors import DriverError
+from flexdriver.files import file_for, locked, sync_folder, write_atomically
+from flexdriver.locator import Locator
+from flexdriver.node.transport import Transport, transport_for
+
+VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class VolumeState(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    pv: str
+    locator: str
+    phase: Literal["connected", "released", "cut"] = "connected"
+    """connected: it may have devices. released: they were removed. cut: they are dead, and to be removed."""
+    staging: str = ""
+    formatting: bool = False
+    """mkfs was started on a device that was proven empty, and nothing has been mounted since."""
+    used: bool = False
+    """It has been mounted, whatever its locator says."""
+
+
+class StateFile:
+    """One volume's file. Hold its lock to change it, or to change the volume's devices."""
+
+    def __init__(self, state_dir: Path, path: Path) -> None:
+        self.state_dir = state_dir
+        self.path = path
+
+    @classmethod
+    def of(cls, state_dir: Path, backend: str, pv: str) -> "StateFile":
+        return cls(state_dir, file_for(_root(state_dir) / backend, pv, ".json"))
+
+    @property
+    def backend(self) -> str:
+        return self.path.parent.name
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path.with_suffix(".lock")
+
+    def lock(self, seconds: float = 60) -> AbstractContextManager[None]:
+        return locked(self.lock_file, f"the volume {self.path.stem}", seconds)
+
+    def read(self) -> VolumeState | None:
+        try:
+            state = msgspec.json.decode(self.path.read_bytes(), type=VolumeState)
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise DriverError(
+                f"{self.path} is damaged or from a newer driver ({error}); upgrade the driver, or reboot "
+                "this machine and delete the file"
+            ) from None
+        if state.version != VERSION:
+            raise DriverError(f"{self.path} is from a newer driver (version {state.version}); upgrade it")
+        return state
+
+    def write(self, state: VolumeState, **changes: object) -> VolumeState:
+        """Save state with these changes, and return the result."""
+        state = msgspec.structs.replace(state, **changes)
+        if state != self.read():
+            write_atomically(self.path, msgspec.json.encode(state) + b"\n")
+        return state
+
+    def delete(self) -> None:
+        self.path.unlink(missing_ok=True)
+        sync_folder(self.path.parent)
+
+    def transport(self, state: VolumeState) -> Transport:
+        return transport_for(Locator.parse(state.locator), self.state_dir)
+
+
+def state_files(state_dir: Path, backend: str | None = None) -> list[StateFile]:
+    paths = _root(state_dir).glob(f"{backend or '*'}/*.json")
+    return [StateFile(state_dir, path) for path in sorted(paths)]
+
+
+def readable_states(state_dir: Path) -> list[tuple[StateFile, VolumeState]]:
+    """Return every volume's state, for work in which one bad file must not hold up the rest."""
+    found = []
+    for file in state_files(state_dir):
+        try:
+            if state := file.read():
+                found.append((file, state))
+        except (DriverError, OSError) as error:
+            log.debug("passing over %s: %s", file.path, error)
+    return found
+
+
+def _root(state_dir: Path) -> Path:
+    return state_dir / "node" / "volumes"

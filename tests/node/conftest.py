@@ -1,0 +1,3 @@
+from tests.node.machine import machine
+
+__all__ = ["machine"]
