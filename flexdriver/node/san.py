@@ -1,0 +1,300 @@
+"""What iSCSI and Fibre Channel share: from SCSI paths to one device to mount, and back."""
+
+import logging
+import os
+import time
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+
+from flexdriver import tools
+from flexdriver.deadline import attempts
+from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.files import file_for, write_atomically
+from flexdriver.locator import Chap, Locator
+from flexdriver.node import multipath, probe, scsi
+from flexdriver.node.san_parallel import on_each
+from flexdriver.node.san_paths import Answers, Finder, Place
+from flexdriver.node.scsi import Disk, Identity
+from flexdriver.node.transport import Transport
+
+log = logging.getLogger(__name__)
+
+FIND_SECONDS = 10
+SETTLE_SECONDS = 30
+_LATE_PATH_SECONDS = 10
+
+
+class _Note(msgspec.Struct):
+    """What sysfs cannot tell once the paths are gone."""
+
+    version: int = 1
+    wwid: str = ""
+    bare: bool = False
+    """It has one path and no map."""
+    cut: bool = False
+    numbers: list[int] = []
+    """Of the devices that were cut off. A mount may still name one."""
+
+
+class SanTransport(Transport):
+    def __init__(self, locator: Locator, state_dir: Path) -> None:
+        super().__init__(locator, state_dir)
+        self._id = scsi.volume_id(locator)
+        self.locks = state_dir / "san" / "locks"
+        self._note_file = file_for(state_dir / "san", quote(locator.id, safe=""), ".json")
+        self._finder = Finder(self._id, self.locks)
+
+    @abstractmethod
+    def places(self) -> list[Place]:
+        """Return the targets that this machine knows of and that should have the volume. No I/O."""
+
+    @abstractmethod
+    def reach(self, chap: Chap | None) -> None:
+        """Make as many targets reachable as can be. Raise if that is none."""
+
+    def keeping_links(self) -> AbstractContextManager[object]:
+        """Keep other volumes from closing the links that this one is about to use."""
+        return nullcontext()
+
+    def leave(self) -> None:
+        """Close the links that nothing uses any more."""
+
+    @property
+    def has_one_path(self) -> bool:
+        return False
+
+    def connect(self, chap: Chap | None) -> Path:
+        if self._note().cut:
+            self.cut_off()
+            self.remove()
+        with self.keeping_links():
+            self.reach(chap)
+            paths = self._wait_for_paths()
+        name = self._assemble(paths)
+        if scsi.block_size(name) < self.locator.size:
+            self.grow(self.locator.size)
+        self._check(name, dict(paths))
+        return _stable_link(name, self._note().wwid)
+
+    def verify(self, device: Path) -> None:
+        name = os.path.basename(os.path.realpath(device))
+        if self._note().cut:
+            raise RefusedError(f"{device} has been cut off from {self.locator.id}; attach the volume again")
+        if name != self._device_name():
+            raise RefusedError(f"{device} is not the device of {self.locator.id}; run waitforattach again")
+        self._check(name, {})
+
+    def device_numbers(self) -> set[int]:
+        devices: list[Disk | multipath.Map | None] = [*self._disks(), self._map()]
+        numbers = {scsi.block_number(device.name) for device in devices if device}
+        gone = (number for number in self._note().numbers if not _is_in_use(number))
+        return {number for number in (*numbers, *gone) if number is not None}
+
+    def release(self) -> None:
+        if not self._note().cut and (name := self._device_name()):
+            _flush(name)
+            if not self._map():  # The kernel keeps an open map, but lets a mounted disk be deleted.
+                probe.wait_until_unclaimed(Path("/dev", name))
+        self.remove()
+
+    def cut_off(self) -> None:
+        found, disks = self._map(), self._disks()
+        if not (found or disks):
+            return
+        with suppress(OSError):  # A full disk must not keep the old writes alive.
+            wwid = found.wwid if found else self._note().wwid
+            self._save(cut=True, wwid=wwid, numbers=sorted(self.device_numbers()))
+        if found:
+            found.stop_queueing()
+            found.wipe()
+        on_each(lambda disk: disk.delete(self.locks), disks)
+        log.info("cut %s off from the storage", self.locator.id)
+
+    def remove(self) -> None:
+        if found := self._map():
+            found.remove()
+            multipath.forget(found.wwid)
+        on_each(lambda disk: disk.delete(self.locks), self._disks())
+        if found := self._map():  # multipathd may have made it again while the paths were there.
+            found.remove()
+        self.leave()
+        self._note_file.unlink(missing_ok=True)
+
+    def grow(self, size: int) -> None:
+        name = self._device_name()
+        if not name:
+            raise RefusedError(f"{self.locator.id} is not connected to this machine")
+        if scsi.block_size(name) >= size:
+            return
+        found, disks = self._map(), self._disks()
+        for disk, answer in self._finder.ask(disks).items():
+            if not self._finder.is_ours(answer):
+                raise BusyError(
+                    f"{self.locator.id} cannot grow while its path {disk.name or disk.address} is down; "
+                    "restore that path"
+                )
+        for _ in attempts(FIND_SECONDS, pause=0.5):
+            on_each(Disk.rescan, disks)
+            sizes = {disk.size for disk in disks}
+            if found and len(sizes) == 1 and min(sizes) >= size:
+                found.resize()
+            if scsi.block_size(name) >= size:
+                return
+        raise BusyError(
+            f"{self.locator.id} has not grown to {size} bytes: its paths report {sorted(sizes)} and "
+            f"/dev/{name} has {scsi.block_size(name)}; check its size on the array"
+        )
+
+    def lacks_paths(self) -> bool:
+        found = self._map()
+        if not found or self._note().cut:
+            return False
+        members = set(found.paths)
+        for place in self.places():
+            disks = place.disks()
+            unused = (
+                disk.was(self._id) and (disk not in members or disk.state == "offline") for disk in disks
+            )
+            if place.target.is_up and (not disks or any(unused)):
+                return True
+        return False
+
+    def restore_paths(self, chap: Chap | None) -> None:
+        found = self._map()
+        if not found or self._note().cut:
+            return
+        before = set(found.paths)
+        with self.keeping_links():
+            self.reach(chap)
+            self._assemble(self._finder.find(self.places()))
+        for disk in set(found.paths) - before:
+            log.info("restored the path %s of %s", disk.name, self.locator.id)
+
+    def _wait_for_paths(self) -> dict[Disk, Identity]:
+        # An array may take a moment to show a LUN that it has just mapped.
+        for _ in attempts(FIND_SECONDS, pause=0.5):
+            try:
+                return self._finder.find(self.places())
+            except UnreachableError as error:
+                failure = error
+        raise failure
+
+    def _assemble(self, paths: dict[Disk, Identity]) -> str:
+        """Return the name of the block device to mount."""
+        first, identity = next(iter(paths.items()))
+        on_each(Disk.rescan, [disk for disk in paths if disk.size < self.locator.size])
+        wwids = sorted({each.wwid for each in paths.values()})
+        if len(wwids) > 1:
+            raise RefusedError(f"the paths of {self.locator.id} lead to different disks: {', '.join(wwids)}")
+        # Some storage gives a volume a new WWID each time that it is exported.
+        if (earlier := self._map()) and earlier.wwid != identity.wwid:
+            earlier.remove()
+        self._save(wwid=identity.wwid)
+        if self._note().bare and not multipath.over(first):
+            return first.name
+        try:
+            return self._wait_for_map(identity.wwid, list(paths)).name
+        except multipath.UnavailableError:
+            if not self.has_one_path or multipath.over(first):
+                raise
+        self._save(bare=True)
+        return first.name
+
+    def _wait_for_map(self, wwid: str, disks: list[Disk]) -> multipath.Map:
+        started = time.monotonic()
+        offered: dict[Disk, float] = {}
+        if not any(map(multipath.over, disks)):
+            multipath.allow(wwid)
+        for _ in attempts(SETTLE_SECONDS, pause=0.02):
+            holders = {disk: multipath.over(disk) for disk in disks}
+            found = next((each for each in holders.values() if each and each.wwid == wwid), None)
+            missing = [disk for disk, holder in holders.items() if not holder or holder != found]
+            if found and (not missing or time.monotonic() - started > _LATE_PATH_SECONDS):
+                for disk in missing:
+                    log.warning("multipathd has not taken %s as a path of %s", disk.name, wwid)
+                return found
+            for disk in missing:
+                if time.monotonic() > offered.get(disk, 0) + 2 and multipath.udev_wwid(disk) == wwid:
+                    multipath.add_path(disk)
+                    offered[disk] = time.monotonic()
+        multipath.require_daemon()
+        cause = "`journalctl -u multipathd` says why" if offered else "check that udev is running"
+        raise BusyError(f"no multipath map of {wwid} appeared within {SETTLE_SECONDS} s; {cause}")
+
+    def _check(self, name: str, answers: Answers) -> None:
+        """Raise unless the device is the volume, asking its paths unless answers has them all."""
+        found = self._map()
+        disks, wwid = (found.paths, found.wwid) if found else (self._disks(), self._note().wwid)
+        if not answers.keys() >= set(disks):
+            answers = self._finder.ask(disks)
+        for disk in disks:
+            answer = answers.get(disk)
+            if answer and not (self._finder.is_ours(answer) and answer.wwid == wwid):
+                raise RefusedError(
+                    f"the path {disk.name} of {self.locator.id} now leads to the disk {answer.wwid}; "
+                    "the volume was unmapped, so attach it again"
+                )
+        if not any(answers.get(disk) for disk in disks):
+            raise UnreachableError(
+                f"no path of {self.locator.id} answers; check the links, and that it is mapped to this host"
+            )
+        if (size := scsi.block_size(name)) < self.locator.size:
+            raise RefusedError(f"/dev/{name} has {size} bytes, but {self.locator.id} has {self.locator.size}")
+        if scsi.read(f"/sys/class/block/{name}/ro") == "1":
+            raise RefusedError(
+                f"{self.locator.id} came up read-only; make it writable on the array, and attach it again"
+            )
+
+    def _map(self) -> multipath.Map | None:
+        kind, _, wwn = self.locator.id.partition(".")
+        if wwid := self._note().wwid or (f"3{wwn}" if kind == "naa" else ""):
+            return multipath.find(wwid)
+        holders = map(multipath.over, scsi.disks_that_were(self._id))
+        return next(filter(None, holders), None)
+
+    def _disks(self) -> list[Disk]:
+        found = self._map()
+        return sorted({*scsi.disks_that_were(self._id), *(found.paths if found else ())})
+
+    def _device_name(self) -> str:
+        """The device to mount: never one path of several."""
+        if found := self._map():
+            return found.name
+        return "".join(disk.name for disk in self._disks()[:1]) if self._note().bare else ""
+
+    def _note(self) -> _Note:
+        try:
+            return msgspec.json.decode(self._note_file.read_bytes(), type=_Note)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return _Note()
+
+    def _save(self, **changes: object) -> None:
+        note = self._note()
+        if (changed := msgspec.structs.replace(note, **changes)) != note:
+            write_atomically(self._note_file, msgspec.json.encode(changed))
+
+
+def _flush(name: str) -> None:
+    try:
+        tools.run("sync", f"/dev/{name}", timeout=20)
+    except DriverError as error:
+        raise BusyError(
+            f"/dev/{name} could not be flushed, so it stays ({error}); restore its paths"
+        ) from None
+
+
+def _is_in_use(number: int) -> bool:
+    return os.path.exists(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
+
+
+def _stable_link(name: str, wwid: str) -> Path:
+    """kubelet later checks that nobody has this path open, and by then dm-3 may be another volume."""
+    link = Path("/dev/disk/by-id", f"dm-uuid-mpath-{wwid}" if name.startswith("dm-") else f"scsi-{wwid}")
+    for _ in attempts(SETTLE_SECONDS, pause=0.01):
+        if os.path.realpath(link) == f"/dev/{name}":
+            return link
+    raise BusyError(f"udev has not made {link} within {SETTLE_SECONDS} s; check that udev is running")
