@@ -16,12 +16,12 @@ import pickle
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 from tests.lab import guest_server
 from tests.lab.guest_image import REPOSITORY, image
 from tests.lab.guest_network import Network
+from tests.lab.waiting import wait_until as wait_for
 
 # Commands travel on a network of their own, so that they reach a guest that is cut off.
 _CONTROL = "203.0.113"
@@ -29,16 +29,6 @@ _NOBODY = "02:00:00:00:ff:ff"
 
 # Process 1 of a PID namespace: when its input closes, the kernel ends all of the guest's processes.
 _KEEPER = 'exec 3<&0; ("$@" </dev/null 3<&-; echo "lab: the kernel has exited") & read -r _ <&3'
-
-
-def wait_for(condition, what, timeout=120, interval=0.2):
-    """Return the first true result of condition()."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(interval)
-    return result
 
 
 class Lab:
