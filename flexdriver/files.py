@@ -19,13 +19,13 @@ def file_for(folder: Path, name: str, suffix: str) -> Path:
 
 
 @contextmanager
-def locked(path: Path, what: str, seconds: float = 60) -> Iterator[None]:
+def locked(path: Path, what: str, seconds: float = 60, *, shared: bool = False) -> Iterator[None]:
     """Hold a lock that excludes other threads and processes, and dies with its holder."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(path, "ab") as file:
         for _ in attempts(seconds, pause=0.02):
             with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
                 break
         else:
             raise BusyError(f"another operation on {what} has not ended within {seconds:g} s; try again")

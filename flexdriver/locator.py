@@ -16,6 +16,7 @@ from flexdriver.errors import InputError
 
 VERSION = "1"
 MAX_LENGTH = 4096
+_FLAGS = ("unused", "keep")
 _FORM = r"([a-z][a-z0-9-]*):([A-Za-z0-9._~%:-]+)\?([!-~]+)"
 
 
@@ -39,6 +40,8 @@ class Locator(Struct, frozen=True):
     """The transport's own. A name may repeat, and a node ignores names that it does not know."""
     unused: bool = False
     """Created empty by this installation and never mounted: whatever is on it is nobody's data."""
+    keep: bool = False
+    """Adopted or cloned: never to be formatted, however empty it looks."""
 
     @classmethod
     def of(cls, transport: str, id: str, size: int, **parameters: str | int | Sequence[str | int]) -> Self:
@@ -63,13 +66,13 @@ class Locator(Struct, frozen=True):
             )
         if not re.fullmatch("[0-9]{1,19}", values.get("size", "")):
             raise InputError(f"the locator {text[:80]!r} has no valid size")
-        own = tuple(pair for pair in pairs if pair[0] not in ("v", "size", "unused"))
-        return cls(match[1], unquote(match[2]), int(values["size"]), own, values.get("unused") == "1")
+        own = tuple(pair for pair in pairs if pair[0] not in ("v", "size", *_FLAGS))
+        flags = {flag: values.get(flag) == "1" for flag in _FLAGS}
+        return cls(match[1], unquote(match[2]), int(values["size"]), own, **flags)
 
     def __str__(self) -> str:
         pairs = [("v", VERSION), ("size", str(self.size)), *self.parameters]
-        if self.unused:
-            pairs.append(("unused", "1"))
+        pairs += [(flag, "1") for flag in _FLAGS if getattr(self, flag)]
         return f"{self.transport}:{quote(self.id, safe=':')}?{urlencode(pairs, safe=':')}"
 
     @property

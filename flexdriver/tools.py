@@ -11,6 +11,10 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_QUOTED = 600
 _PACKAGES = {
     "blkid": "util-linux",
+    "cp": "coreutils",
+    "dd": "coreutils",
+    "dmsetup": "dmsetup (Debian) or device-mapper (Red Hat)",
+    "dumpe2fs": "e2fsprogs",
     "e2fsck": "e2fsprogs",
     "iscsiadm": "open-iscsi (Debian) or iscsi-initiator-utils (Red Hat)",
     "mkfs.ext4": "e2fsprogs",
@@ -19,7 +23,9 @@ _PACKAGES = {
     "multipath": "multipath-tools (Debian) or device-mapper-multipath (Red Hat)",
     "multipathd": "multipath-tools (Debian) or device-mapper-multipath (Red Hat)",
     "resize2fs": "e2fsprogs",
+    "sync": "coreutils",
     "umount": "mount (Debian) or util-linux (Red Hat)",
+    "wipefs": "util-linux",
     "xfs_growfs": "xfsprogs",
 }
 

@@ -1,6 +1,7 @@
 """One module per storage API. Third parties add theirs to the entry point group flexdriver.backends."""
 
 from pkgutil import resolve_name
+from typing import cast
 
 from flexdriver.backends.base import AnyBackend, Context
 from flexdriver.config import BackendConfig, Config, convert
@@ -20,18 +21,15 @@ _BUILT_IN = {
 
 
 def backend_class(backend: BackendConfig) -> type[AnyBackend]:
-    found: type[AnyBackend]
     if backend.type in _BUILT_IN:
-        found = resolve_name(f"{__name__}.{_BUILT_IN[backend.type]}")
-        return found
+        return cast(type[AnyBackend], resolve_name(f"{__name__}.{_BUILT_IN[backend.type]}"))
     from importlib.metadata import entry_points
 
     installed = entry_points(group="flexdriver.backends")
     if backend.type not in installed.names:
         known = ", ".join(sorted({*_BUILT_IN, *installed.names}))
         raise InputError(f"backends.{backend.name}.type: {backend.type!r} is unknown; use one of {known}")
-    found = installed[backend.type].load()
-    return found
+    return cast(type[AnyBackend], installed[backend.type].load())
 
 
 def open_backend(
@@ -41,8 +39,8 @@ def open_backend(
     kind = backend_class(backend)
     if kind.shared and not config.installation:
         raise InputError(
-            f'installation: the backend {backend.name} needs a name for this cluster, such as installation = "prod", '
-            "to tell its volumes from others on the same storage"
+            f"installation: the backend {backend.name} needs a name for this cluster, to tell its "
+            'volumes from others on the same storage; add a line such as installation = "prod"'
         )
     settings = convert(backend.settings, kind.Settings, f"backends.{backend.name}")
     credentials = Credentials(backend, read_secret)

@@ -114,6 +114,8 @@ class Backend(ABC, Generic[S]):
     """There is no map or unmap. flexdriver records the holder, and calls only `access`."""
     reuses_addresses: bool = True
     """A host may see another volume where an unmapped one was, as with LUN numbers."""
+    stale_devices_revive: bool = True
+    """The device of an unmapped volume can come back to life, with its queued writes."""
     zeroes_new_volumes: bool = False
     settle_time: float = 30
     """Seconds for which a request that got no answer may still take effect."""
@@ -196,7 +198,7 @@ class Backend(ABC, Generic[S]):
 
     @abstractmethod
     def access(self, volume: Volume, host: Host) -> Access:
-        """Say how a holder reaches the volume. Raise BusyError while a map or unmap is under way."""
+        """Say how a holder reaches the volume. Raise BusyError if a map or unmap is unfinished."""
 
     @abstractmethod
     def unmap(self, volume: Volume, host: Host) -> None:

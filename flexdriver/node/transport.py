@@ -5,8 +5,9 @@
                                                With no portal, the host's existing sessions are used.
     fc:ID?target=WWPN&lun=N                    With no target, every known target port is used.
 
-A SCSI ID is `naa.HEX` (the WWN, lower case) or `serial.TEXT` (the unit serial). Any locator may
-say `chap=1` (the controller hands over a login) and `ask=1` (the storage admits any host, so the
+A SCSI ID is `naa.HEX` (the WWN, lower case), `serial.TEXT` (the unit serial) or `target.IQN` (a volume
+with a target of its own). Any locator may say
+`chap=1` (the controller hands over a login) and `ask=1` (the storage admits any host, so the
 node must ask who the holder is before each login).
 """
 

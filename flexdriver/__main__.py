@@ -1,0 +1,33 @@
+"""The entry point. Call-outs go around click: it is slow to load, and its errors are not JSON."""
+
+import sys
+
+OPERATOR_COMMANDS = (
+    "agent",
+    "config",
+    "controller",
+    "doctor",
+    "explain",
+    "failover",
+    "fence",
+    "selftest",
+    "snapshot",
+    "status",
+    "uninstall-check",
+    "volume",
+)
+
+
+def main() -> None:
+    argv = sys.argv[1:]
+    if argv and not argv[0].startswith("-") and argv[0] not in OPERATOR_COMMANDS and "--help" not in argv:
+        from flexdriver import callouts
+
+        sys.exit(callouts.main(argv))
+    from flexdriver.cli import cli
+
+    cli(prog_name="flexdriver")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,285 @@
+"""The embedded backend: sparse files, served through loop devices to nodes that share a kernel.
+
+NAME.img             a volume
+.snapshots/NAME.img  a snapshot; NAME.of beside it names its volume
+.aliases/PV          the name of the volume that this PV uses
+.id, .locks/         the folder's identity, and its locks
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from flexdriver import loopdev, tools
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.deadline import attempts
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
+from flexdriver.files import file_for, locked, sync_folder, write_atomically
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.loopdev import LoopDevice
+from flexdriver.names import check_name, digest, shorten
+from flexdriver.units import MIB, format_size, round_up
+
+MAX_NAME = 240
+_COPY_SECONDS = 3600
+_CLOCK_TICK = 0.02  # File times advance in steps of up to 10 ms.
+
+
+class LoopSettings(Struct, frozen=True):
+    path: Path | None = None
+
+
+class LoopBackend(Backend[LoopSettings]):
+    Settings = LoopSettings
+    shared = False
+    reuses_addresses = False
+    stale_devices_revive = False
+    zeroes_new_volumes = True
+
+    def __init__(self, context: Context, settings: LoopSettings) -> None:
+        super().__init__(context, settings)
+        self.folder = settings.path or context.state_dir / "volumes"
+        self._snapshots = self.folder / ".snapshots"
+        self._aliases = self.folder / ".aliases"
+
+    def find(self, name: str) -> Volume:
+        with suppress(FileNotFoundError):
+            return self._volume(name)
+        with suppress(FileNotFoundError):
+            return self._volume(file_for(self._aliases, name, "").read_text())
+        self._require_folder()
+        raise AbsentError(f"there is no volume {name} in {self.folder}")
+
+    def volumes(self) -> list[Volume]:
+        self._require_folder()
+        found = []
+        for name in _image_names(self.folder):
+            with suppress(FileNotFoundError):
+                found.append(self._volume(name))
+        return found
+
+    def create(self, new: NewVolume) -> Volume:
+        image = _image(self.folder, new.name)
+        size = round_up(max(new.size, new.source.size if new.source else 0), MIB)
+        with self._lock(new.name):
+            if not image.exists():
+                with _building(image) as draft:
+                    if new.source:
+                        folder = self._snapshots if isinstance(new.source, Snapshot) else self.folder
+                        _copy(_image(folder, new.source.name), draft)
+                    self._resize(draft, size)
+        return self._volume(new.name)
+
+    def delete(self, volume: Volume) -> None:
+        with self._lock(volume.name), suppress(FileNotFoundError):
+            if holders := self._holders(volume):
+                raise RefusedError(f"the volume {volume.name} is attached to {holders[0].name}")
+            for alias in self._aliases.glob("[!.]*"):
+                if alias.read_text() == volume.name:
+                    alias.unlink()
+            _image(self.folder, volume.name).unlink()
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        with self._lock(volume.name):
+            self._resize(_image(self.folder, self.find(volume.name).name), round_up(size, MIB))
+        return self._volume(volume.name)
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        """reference is a file in the folder."""
+        old, image = self.folder / check_name(reference, "file"), _image(self.folder, name)
+        with self._lock(name):
+            if old != image and old.is_file():
+                if image.exists() or old.suffix == ".img":
+                    raise RefusedError(f"{image if image.exists() else old} is already a volume")
+                old.rename(image)
+            if not image.exists():
+                raise AbsentError(f"there is no file {old}; move the image into that folder first")
+        return self._volume(name)
+
+    def alias(self, volume: Volume, name: str) -> None:
+        with self._lock(volume.name):
+            write_atomically(file_for(self._aliases, name, ""), volume.name.encode())
+
+    def snapshots(self) -> list[Snapshot]:
+        return [self._snapshot(name) for name in _image_names(self._snapshots)]
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        image = _image(self._snapshots, name)
+        with self._lock(f"snapshot+{name}"):
+            if not image.exists():
+                write_atomically(image.with_suffix(".of"), volume.name.encode())
+                with _building(image) as draft:
+                    _copy(_image(self.folder, volume.name), draft)
+        return self._snapshot(name)
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        image = _image(self._snapshots, snapshot.name)
+        with self._lock(f"snapshot+{snapshot.name}"):
+            image.unlink(missing_ok=True)
+            image.with_suffix(".of").unlink(missing_ok=True)
+
+    def host(self, node: Node) -> Host:
+        return Host(shorten(node.name, loopdev.MAX_HOST), node.name, node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        with self._lock(volume.name):
+            try:
+                return self._holders(volume)
+            except FileNotFoundError:
+                raise AbsentError(f"there is no volume {volume.name} in {self.folder}") from None
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        live = {device.label for device in loopdev.scan() if not device.fenced}
+        held = (volume for volume in self.volumes() if loopdev.label(volume.id, host.id) in live)
+        return {volume.name: self.access(volume, host).locator for volume in held}
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        live: dict[tuple[int, int], list[Holder]] = {}
+        for device in loopdev.scan():
+            if not device.fenced:
+                live.setdefault(device.file, []).append(_holder(device))
+        return {volume.name: live.get(self._file(volume), []) for volume in self.volumes()}
+
+    def map(self, volume: Volume, host: Host) -> None:
+        with self._lock(volume.name):
+            holders = self._holders(volume)
+            if others := [holder for holder in holders if holder.id != host.id]:
+                raise RefusedError(f"the volume {volume.name} is attached to {others[0].name}")
+            if not holders:
+                with _image(self.folder, volume.name).open("r+b") as image:
+                    # The device keeps this open file, and so the lock, for as long as it lives.
+                    fcntl.flock(image, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    loopdev.create(image.fileno(), loopdev.label(volume.id, host.id))
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        return Access(Locator.of("loop", volume.id, volume.size, host=host.id))
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        with self._lock(volume.name):
+            for device in self._devices(volume):
+                if device.host == host.id and not device.fenced:
+                    loopdev.fence(device)
+                if device.host == host.id or device.fenced:
+                    loopdev.free(device)
+
+    def check(self) -> list[Finding]:
+        self._require_folder()
+        if os.access("/dev/loop-control", os.W_OK):
+            return []
+        remedy = "run as root with the host's /dev, after `modprobe loop`"
+        return [Finding("error", f"backend {self.context.name}", "cannot open /dev/loop-control", remedy)]
+
+    def _holders(self, volume: Volume) -> list[Holder]:
+        for _ in attempts(2):  # The kernel closes a freed device's file a moment later.
+            devices = self._devices(volume)
+            if devices or not _is_locked(_image(self.folder, volume.name)):
+                return [_holder(device) for device in devices if not device.fenced]
+        raise UnreachableError(
+            f"the volume {volume.name} is in use through a device that this process cannot reach; "
+            "loop serves only nodes that share one kernel and its /dev"
+        )
+
+    def _devices(self, volume: Volume) -> list[LoopDevice]:
+        file = self._file(volume)
+        return [device for device in loopdev.scan() if device.file == file]
+
+    def _file(self, volume: Volume) -> tuple[int, int]:
+        status = _image(self.folder, volume.name).stat()
+        return status.st_dev, status.st_ino
+
+    def _volume(self, name: str) -> Volume:
+        status = _image(self.folder, name).stat()
+        return Volume(name, digest(f"{self._identity()}/{name}/{status.st_ino}", 16), status.st_size)
+
+    def _snapshot(self, name: str) -> Snapshot:
+        image = _image(self._snapshots, name)
+        return Snapshot(name, name, image.with_suffix(".of").read_text(), image.stat().st_size)
+
+    def _identity(self) -> str:
+        """Tell this folder from others on the machine, under whichever path it is seen."""
+        path = self.folder / ".id"
+        if not path.exists():
+            with self._lock(".id"):
+                if not path.exists():
+                    write_atomically(path, os.urandom(16).hex().encode())
+        return path.read_text()
+
+    def _resize(self, image: Path, size: int) -> None:
+        disk = os.statvfs(self.folder)
+        if size > (capacity := disk.f_blocks * disk.f_frsize):
+            raise RefusedError(
+                f"no room for {format_size(size)}: the file system of {self.folder} "
+                f"holds {format_size(capacity)}"
+            )
+        if size > image.stat().st_size:
+            os.truncate(image, size)
+
+    def _require_folder(self) -> None:
+        """A folder that is not mounted must not look like one whose volumes are gone."""
+        if self.settings.path and not self.folder.is_dir():
+            raise UnreachableError(f"the volume folder {self.folder} does not exist; create or mount it")
+
+    def _lock(self, name: str) -> AbstractContextManager[None]:
+        return locked(file_for(self.folder / ".locks", name, ".lock"), name)
+
+
+def _image(folder: Path, name: str) -> Path:
+    if len(name) > MAX_NAME:
+        raise InputError(f"the name is too long: it has {len(name)} characters, and loop takes {MAX_NAME}")
+    return folder / f"{name}.img"
+
+
+def _image_names(folder: Path) -> list[str]:
+    return sorted(image.stem for image in folder.glob("[!.]*.img") if image.is_file())
+
+
+def _holder(device: LoopDevice) -> Holder:
+    if device.host is None:
+        return Holder(str(device.path), f"{device.path}, which flexdriver did not make")
+    return Holder(device.host, device.host)
+
+
+def _is_locked(image: Path) -> bool:
+    with image.open("r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(file, fcntl.LOCK_UN)  # Closing is not enough if another thread has just forked.
+    return False
+
+
+@contextmanager
+def _building(image: Path) -> Iterator[Path]:
+    """Yield an empty file that becomes image only once it is whole."""
+    draft = image.with_name(f".{image.name}.new")
+    try:
+        draft.touch(0o600)
+        os.truncate(draft, 0)
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.rename(image)
+        sync_folder(image.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _copy(source: Path, target: Path) -> None:
+    """Copy an image as it was at one instant, or fail."""
+    for _ in range(5):
+        changed = source.stat().st_mtime_ns
+        time.sleep(_CLOCK_TICK)
+        tools.run("cp", "--reflink=auto", "--", source, target, timeout=_COPY_SECONDS)
+        if source.stat().st_mtime_ns == changed:
+            return
+    raise BusyError(
+        f"{source.stem} keeps changing while it is copied; pause its writer, or keep the volume folder "
+        "on a file system with reflinks, such as xfs"
+    )

@@ -1,0 +1,53 @@
+"""The command line. Commands are thin: parse, call, print."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from flexdriver import __version__, callouts
+from flexdriver.__main__ import OPERATOR_COMMANDS
+from flexdriver.cli.callouts import call_out_command
+from flexdriver.errors import DriverError
+from flexdriver.protocol import describe
+
+
+class _Commands(click.Group):
+    """Loads `flexdriver.cli.NAME` only for the command NAME, and turns failures into messages."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*OPERATOR_COMMANDS, *callouts.ARGUMENTS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in OPERATOR_COMMANDS:
+            return call_out_command(cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(import_module(f"flexdriver.cli.{name}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in ("Commands", OPERATOR_COMMANDS), ("Call-outs of Kubernetes", callouts.ARGUMENTS):
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(name, self.get_command(ctx, name).get_short_help_str(60)) for name in names]
+                )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (DriverError, OSError) as error:
+            raise click.ClickException(describe(error)) from None
+
+
+@click.group(cls=_Commands)
+@click.option("--backend", metavar="NAME", help="The backend to use, where the config has several.")
+@click.version_option(__version__, message="flexdriver %(version)s")
+def cli(backend: str | None) -> None:
+    """A FlexVolume driver that moves a dead node's volumes by itself.
+
+    \b
+    Example:
+      sudo flexdriver selftest
+    """

@@ -1,0 +1,220 @@
+"""The one-writer rule: attach, detach and isattached for one backend."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
+from flexdriver.control.census import Census
+from flexdriver.control.host_queue import HostQueue
+from flexdriver.control.in_flight import Change, InFlight
+from flexdriver.control.recorded import RecordedHolders
+from flexdriver.control.site import Site
+from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.locator import Locator
+from flexdriver.protocol import Options
+from flexdriver.redaction import conceal
+
+log = logging.getLogger(__name__)
+
+
+class Attacher:
+    """Safe to call from many threads. Every method can be killed and repeated."""
+
+    def __init__(self, backend: AnyBackend, site: Site, clock: Callable[[], float] = time.monotonic) -> None:
+        self.backend = backend
+        self.site = site
+        self.storage = backend if backend.can_fence else RecordedHolders(backend, site)
+        """Whom to ask about holders."""
+        self.census = Census(self.storage.all_holders, clock)
+        self._in_flight = InFlight(backend.settle_time, backend.reuses_addresses, clock)
+        self._queues: dict[str, HostQueue] = {}
+
+    def attach(self, options: Options, node: str) -> Locator:
+        self.site.check_acting()
+        volume = self._find_for(options)
+        host = self.host(node)
+        with self.site.lock_volume(volume.name), self.site.lock_host(node):
+            self.site.claim(host)
+            holders = self.storage.holders(volume)
+            _refuse_others(volume, host, holders)
+            self._in_flight.check(volume.name, host.id, new_map=not holders)
+            if options.pv != volume.name:
+                self._alias(volume, options.pv)
+            access = self._finished_access(volume, host) if holders else None
+            if access is None:
+                self._map(volume, host, resuming=bool(holders))
+                access = self.storage.access(volume, host)
+            if access.chap:
+                conceal(access.chap.password)
+            self._queue(host).protect(access.locator, partial(self.storage.held_by, host))
+            self.site.hand_over(node, access)
+            return self._mark(access, volume, host)
+
+    def detach(self, pv: str, node: str) -> bool:
+        """Return once the node can no longer write to the volume. False if it already could not."""
+        self.site.check_acting()
+        try:
+            volume = self.storage.find(pv)
+        except AbsentError:
+            return False
+        with self.site.lock_volume(volume.name), self.site.lock_host(node):
+            holders = self._holders_if_any(volume)
+            host = self._own_host(node) if holders else None
+            if host is None or not _among(host, holders):
+                return False
+            if isinstance(self.storage, RecordedHolders):
+                self._see_off(self.storage, volume, host)
+            self._unmap(volume, host)
+            return True
+
+    def is_attached(self, name: str, node: str) -> bool:
+        if (claimed := self.census.holder_of(name)) and self.site.claimant(claimed) == node:
+            return True
+        try:
+            holders = self.storage.holders(self.storage.find(name))
+        except AbsentError:
+            return False
+        host = self._own_host(node) if holders else None
+        return host is not None and _among(host, holders)
+
+    def host(self, node: str) -> Host:
+        return self.backend.host(self.site.node(node))
+
+    def clean(self, node: str) -> set[str]:
+        """Have a node cut off what it no longer holds. Return the names of what it does hold."""
+        host = self.host(node)
+        return self._queue(host).clean(partial(self.storage.held_by, host))
+
+    def _find_for(self, options: Options) -> Volume:
+        volume = self.storage.find(options.volume)
+        expected, actual = options.given.get("Wwn"), volume.details.get("wwn")
+        if expected and actual and expected.lower() != actual.lower():
+            raise RefusedError(
+                f"the PV {options.pv} asks for the WWN {expected}, but the volume of that name has {actual}"
+            )
+        return volume
+
+    def _alias(self, volume: Volume, pv: str) -> None:
+        """detach gets only the PV's name, so that name must lead to the volume before it is mapped."""
+        with suppress(AbsentError):
+            known = self.storage.find(pv)
+            if known.id == volume.id:
+                return
+            if known.name == pv or self.storage.holders(known):
+                raise RefusedError(
+                    f"the PV {pv} names the volume {volume.name}, but detach would take its name to mean "
+                    f"the volume {known.name}; give the PV another name"
+                )
+        self.backend.alias(volume, pv)
+
+    def _own_host(self, node: str) -> Host | None:
+        """Return the node's host, unless the storage has none or it is another node's."""
+        try:
+            host = self.host(node)
+        except AbsentError:
+            return None
+        # Kubernetes detaches after a refused attach too. A clone must not unmap its twin's volume.
+        return host if self.site.claimant(host.id) in (None, node) else None
+
+    def _finished_access(self, volume: Volume, host: Host) -> Access | None:
+        try:
+            return self.storage.access(volume, host)
+        except BusyError:
+            return None
+
+    def _map(self, volume: Volume, host: Host, resuming: bool) -> None:
+        if not resuming and self.site.note_of(volume).offered_to:
+            self.site.change_note(volume.name, lambda note: replace(note, origin="", offered_to=""))
+        with self._queue(host).mapping(volume.name, partial(self.storage.held_by, host), resuming):
+            self._in_flight.check(volume.name, host.id, new_map=True)
+            holders = self._change("map", volume, host)
+        if not resuming and _among(host, holders) and len(holders) > 1:
+            log.warning("lost a race for %s; unmapping it from %s again", volume.name, host.name)
+            self._unmap(volume, host)
+        _refuse_others(volume, host, holders)
+        if not holders:
+            raise UnreachableError(f"the storage accepted the map of {volume.name}, but does not list it")
+
+    def _unmap(self, volume: Volume, host: Host) -> None:
+        queue = self._queue(host)
+        with queue.unmapping():
+            holders = self._change("unmap", volume, host)
+        if _among(host, holders):
+            raise BusyError(
+                f"{host.name} can still reach {volume.name}: the storage lists it after the unmap"
+            )
+        announce = partial(queue.announce, partial(self.storage.held_by, host))
+        if self.site.has_agents:
+            threading.Thread(target=announce, name=f"list {host.node.name}", daemon=True).start()
+        else:
+            announce()
+
+    def _change(self, change: Change, volume: Volume, host: Host) -> list[Holder]:
+        """Ask for a change, and return the holders as they are afterwards."""
+        self.site.check_acting()
+        try:
+            (self.storage.map if change == "map" else self.storage.unmap)(volume, host)
+        except UnreachableError:
+            with suppress(DriverError):
+                holders = self.storage.holders(volume)
+                if _among(host, holders) == (change == "map"):
+                    return holders
+            self._in_flight.add(change, volume.name, host.id)
+            raise
+        finally:
+            self.census.void(volume.name)
+        return self._holders_if_any(volume)
+
+    def _holders_if_any(self, volume: Volume) -> list[Holder]:
+        try:
+            return self.storage.holders(volume)
+        except AbsentError:
+            return []
+
+    def _see_off(self, storage: RecordedHolders, volume: Volume, host: Host) -> None:
+        """Stand in for the fence that the storage lacks."""
+        storage.revoke(volume, host)
+        if self.site.is_off(self.backend, host):
+            return
+        node = host.node.name
+        try:
+            self.clean(node)
+        except BusyError as error:
+            raise RefusedError(
+                f"this storage cannot fence, and {node} has not let go of {volume.name} ({error}); "
+                f"once the machine is off, run `flexdriver fence {node} --confirm-off`"
+            ) from None
+
+    def _mark(self, access: Access, volume: Volume, host: Host) -> Locator:
+        """Tell the node whether it may format. Only the first map of a new volume is unused."""
+        note = self.site.note_of(volume)
+        unused = note.origin == "empty" and note.offered_to in ("", host.id)
+        if unused and not note.offered_to:
+            self.site.change_note(volume.name, lambda note: replace(note, offered_to=host.id))
+        keep = note.origin in ("adopted", "cloned") or volume.name in self.backend.context.adopted
+        locator = replace(access.locator, unused=unused and not keep, keep=keep or access.locator.keep)
+        if access.chap and not locator.says("chap"):
+            locator = replace(locator, parameters=(*locator.parameters, ("chap", "1")))
+        return locator
+
+    def _queue(self, host: Host) -> HostQueue:
+        node = host.node.name
+        return self._queues.setdefault(node, HostQueue(self.site, node, self.backend.reuses_addresses))
+
+
+def _among(host: Host, holders: list[Holder]) -> bool:
+    return any(holder.id == host.id for holder in holders)
+
+
+def _refuse_others(volume: Volume, host: Host, holders: list[Holder]) -> None:
+    if others := [holder.name for holder in holders if holder.id != host.id]:
+        raise RefusedError(
+            f"the volume {volume.name} is attached to {', '.join(others)}; "
+            f"it must be detached there before {host.node.name} can have it"
+        )

@@ -1,0 +1,40 @@
+"""A recent list of every volume's holders, which spares the storage a read per isattached."""
+
+import threading
+from collections.abc import Callable
+
+from flexdriver.backends.base import Holder
+
+MAX_AGE = 55
+
+
+class Census:
+    def __init__(self, read: Callable[[], dict[str, list[Holder]]], clock: Callable[[], float]) -> None:
+        self._read = read
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._holders: dict[str, list[Holder]] = {}
+        self._taken = float("-inf")
+        self._changed: dict[str, float] = {}
+
+    def take(self) -> dict[str, list[Holder]]:
+        """Read every volume's holders afresh."""
+        started = self._clock()
+        holders = self._read()
+        with self._lock:
+            if started >= self._taken:
+                self._holders, self._taken = holders, started
+                self._changed = {name: when for name, when in self._changed.items() if when >= started}
+        return holders
+
+    def void(self, volume: str) -> None:
+        """Distrust, for this volume, every list whose reading has already begun."""
+        with self._lock:
+            self._changed[volume] = self._clock()
+
+    def holder_of(self, volume: str) -> str | None:
+        """Return the id of the volume's one holder, if the list is fresh enough to tell."""
+        with self._lock:
+            holders = self._holders.get(volume, [])
+            fresh = self._clock() - self._taken < MAX_AGE and volume not in self._changed
+            return holders[0].id if fresh and len(holders) == 1 else None

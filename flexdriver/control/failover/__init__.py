@@ -1,0 +1,1 @@
+"""Moves the volumes of dead nodes."""

@@ -1,0 +1,151 @@
+"""Orders one host's changes, so that it is clean before every map."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from flexdriver.control.site import Site
+from flexdriver.errors import BusyError
+from flexdriver.locator import Locator
+from flexdriver.protocol import describe
+
+_PATIENCE = 240
+
+log = logging.getLogger(__name__)
+
+
+class _Round:
+    """One list: read from the storage, sent to the node and, if anyone waits for that, answered."""
+
+    def __init__(self, unmaps_seen: int, answered: bool) -> None:
+        self.unmaps_seen = unmaps_seen
+        self.answered = answered
+        self.listed: set[str] = set()
+        self.error: Exception | None = None
+
+
+class HostQueue:
+    """Maps overlap maps and unmaps overlap unmaps. Whoever is waiting when a list is answered shares it.
+
+    Where addresses are reused a map never overlaps an unmap, and needs a list read after it:
+    the storage could give the new volume the address at which the host still has writes queued.
+    An unmap never waits for the node, which may be dead.
+    """
+
+    def __init__(self, site: Site, node: str, reuses_addresses: bool) -> None:
+        self._site = site
+        self._node = node
+        self._exclusive = reuses_addresses
+        self._changed = threading.Condition()
+        self._round: _Round | None = None
+        self._maps = 0
+        self._unmaps = 0
+        self._unmaps_seen = 0
+        self._list_is_due = False
+
+    @contextmanager
+    def mapping(
+        self, volume: str, read: Callable[[], dict[str, Locator]], resuming: bool = False
+    ) -> Iterator[None]:
+        """Enter once the node has cut off all that it does not hold, this volume included."""
+        end = time.monotonic() + _PATIENCE
+        with self._changed:
+            while True:
+                self._wait(lambda: not (self._exclusive and self._unmaps), end)
+                done = self._join_round(read, end)
+                if self._exclusive and done.unmaps_seen != self._unmaps_seen:
+                    continue
+                if resuming or volume not in done.listed:
+                    break
+                if self._join_round(read, end).listed >= {volume}:
+                    raise BusyError(f"the storage still lists {volume} for {self._node}; try again")
+            self._maps += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._maps -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def unmapping(self) -> Iterator[None]:
+        with self._changed:
+            self._unmaps += 1
+            self._unmaps_seen += 1
+        try:
+            with self._changed:
+                self._wait(lambda: not (self._exclusive and self._maps), time.monotonic() + _PATIENCE)
+            yield
+        finally:
+            with self._changed:
+                self._unmaps -= 1
+                self._unmaps_seen += 1
+                self._changed.notify_all()
+
+    def clean(self, read: Callable[[], dict[str, Locator]]) -> set[str]:
+        """Return the names in a list that was read from now on, once the node has answered it."""
+        end = time.monotonic() + _PATIENCE
+        with self._changed:
+            self._outwait_round(end)
+            return self._join_round(read, end).listed
+
+    def protect(self, locator: Locator, read: Callable[[], dict[str, Locator]]) -> None:
+        """Return once no list that was read before this disk's map can still cut it off."""
+        with self._changed:
+            self._outwait_round(time.monotonic() + _PATIENCE)
+        if self._site.pending_list_omits(self._node, locator):
+            self.clean(read)
+
+    def announce(self, read: Callable[[], dict[str, Locator]]) -> None:
+        """Send a list without waiting for its answer. Calls that pile up share one."""
+        with self._changed:
+            if self._list_is_due:
+                return
+            self._list_is_due = True
+            try:
+                self._wait(lambda: self._round is None, time.monotonic() + _PATIENCE)
+            finally:
+                self._list_is_due = False
+            done = self._run_round(read, answered=False)
+        if done.error:
+            # The next map sends its own list, so this one is only tidiness.
+            log.warning("could not tell %s what it holds: %s", self._node, describe(done.error))
+
+    def _join_round(self, read: Callable[[], dict[str, Locator]], end: float) -> _Round:
+        self._wait(lambda: self._round is None or self._round.answered, end)
+        joined = self._round or self._run_round(read, answered=True)
+        self._wait(lambda: self._round is not joined, end)
+        if joined.error:
+            raise joined.error
+        return joined
+
+    def _outwait_round(self, end: float) -> None:
+        running = self._round
+        self._wait(lambda: running is None or self._round is not running, end)
+
+    def _run_round(self, read: Callable[[], dict[str, Locator]], answered: bool) -> _Round:
+        """Called with the lock, which is let go while the storage and the node are asked."""
+        self._round = current = _Round(self._unmaps_seen, answered)
+
+        def read_list() -> list[Locator]:
+            held = read()
+            current.listed = set(held)
+            return list(held.values())
+
+        self._changed.release()
+        try:
+            (self._site.clean if answered else self._site.announce)(self._node, read_list)
+        except Exception as error:
+            current.error = error
+        finally:
+            self._changed.acquire()
+            self._round = None
+            self._changed.notify_all()
+        return current
+
+    def _wait(self, condition: Callable[[], bool], end: float) -> None:
+        left = end - time.monotonic()
+        if left <= 0 or not self._changed.wait_for(condition, left):
+            raise BusyError(f"other changes to {self._node} have not ended within {_PATIENCE} s; try again")

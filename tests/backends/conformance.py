@@ -1,0 +1,292 @@
+"""What every backend must do. To use it:
+
+class TestConformance(Conformance):
+    @pytest.fixture
+    def rig(self, tmp_path):
+        return Rig(open=lambda installation: make_backend(tmp_path, TABLE, installation), ...)
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import pytest
+
+from flexdriver.backends import open_backend
+from flexdriver.backends.base import Backend, NewVolume, Node
+from flexdriver.config import Config
+from flexdriver.control.attacher import Attacher
+from flexdriver.control.by_hand import ByHand
+from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnsupportedError
+from flexdriver.locator import Locator
+from flexdriver.protocol import Options
+from flexdriver.units import GIB
+
+
+def make_backend(state_dir, table, installation="one", name="store"):
+    """Open a backend from its config table, as the driver does."""
+    config = Config(state_dir=state_dir, installation=installation, backends={name: table})
+    return open_backend(config, config.backend(name))
+
+
+@dataclass
+class Rig:
+    open: Callable[[str], Backend]
+    """Make a new instance for the installation of that name. All share one storage, at first empty."""
+    a: Node
+    b: Node
+    size: int = GIB
+    parameters: dict = field(default_factory=dict)
+    topology: dict = field(default_factory=dict)
+    outage: Callable[[], AbstractContextManager] | None = None
+    """Inside it, the storage's API fails."""
+    foreign: Callable[[], str] | None = None
+    """Make a volume behind the backend's back, and return what adopt takes for it."""
+
+
+class KnownNodes(ByHand):
+    """By hand, but with what a cluster would know of the nodes, and with no node to clean."""
+
+    def __init__(self, backend, *nodes):
+        super().__init__(backend, node_is_clean=True)
+        self.nodes = {node.name: node for node in nodes}
+
+    def node(self, name):
+        return self.nodes[name]
+
+
+def options(name, volume=None):
+    return Options(pv=name, volume=volume or name)
+
+
+class Conformance:
+    @pytest.fixture
+    def backend(self, rig):
+        return rig.open("one")
+
+    @pytest.fixture
+    def create(self, rig, backend):
+        def create(name="pv-a", on=backend, size=rig.size, source=None):
+            return on.create(NewVolume(name, size, rig.parameters, rig.topology, source))
+
+        return create
+
+    @pytest.fixture
+    def attacher(self, rig, backend):
+        return Attacher(backend, KnownNodes(backend, rig.a, rig.b))
+
+    @pytest.fixture
+    def successor(self, rig):
+        """The same installation on another master."""
+        backend = rig.open("one")
+        return Attacher(backend, KnownNodes(backend, rig.a, rig.b))
+
+    def test_a_volume_is_found_by_name_alone(self, rig, create):
+        made = create()
+        other = rig.open("one")
+        assert (made.name, made.size >= rig.size) == ("pv-a", True)
+        assert (other.find("pv-a").id, other.find("pv-a").size) == (made.id, made.size)
+        assert [(each.name, each.id) for each in other.volumes()] == [("pv-a", made.id)]
+
+    def test_a_missing_volume_is_absent(self, backend, create):
+        create("pv-ab")
+        with pytest.raises(AbsentError):
+            backend.find("pv-a")
+
+    def test_create_can_be_repeated(self, rig, backend, create):
+        assert create().id == create(on=rig.open("one")).id
+        assert len(backend.volumes()) == 1
+
+    def test_sizes_are_rounded_up(self, rig, create):
+        assert create(size=rig.size + 1).size > rig.size
+
+    def test_a_provisioned_name_fits(self, backend, create):
+        name = "pvc-0b7c1e0a-5a1f-4a53-9c57-3f1d2c4b6e88"
+        create(name)
+        assert [each.name for each in backend.volumes()] == [name]
+
+    @pytest.mark.parametrize("name", ["a" * 253, "db.example-1"], ids=["longest", "dotted"])
+    def test_an_awkward_name_works_or_is_refused_whole(self, backend, create, name):
+        try:
+            expected = [create(name).name]
+            assert backend.find(name).name == name
+        except InputError:
+            expected = []
+        assert [each.name for each in backend.volumes()] == expected
+
+    def test_delete_can_be_repeated(self, backend, create):
+        volume, kept = create(), create("pv-b")
+        backend.delete(volume)
+        backend.delete(volume)
+        assert [each.id for each in backend.volumes()] == [kept.id]
+        with pytest.raises(AbsentError):
+            backend.find("pv-a")
+
+    def test_an_attached_volume_is_not_deleted(self, rig, backend, attacher, create):
+        if backend.admits_any_host:
+            pytest.skip("this storage does not know its holders")
+        volume = create()
+        attacher.attach(options("pv-a"), rig.a.name)
+        with pytest.raises(DriverError):
+            backend.delete(volume)
+        assert attacher.is_attached("pv-a", rig.a.name)
+
+    def test_a_volume_moves(self, rig, attacher, successor, create):
+        volume = create()
+        first = attacher.attach(options("pv-a"), rig.a.name)
+        assert Locator.parse(str(first)) == first
+        assert first.size == volume.size
+        assert successor.attach(options("pv-a"), rig.a.name) == first
+        assert [successor.is_attached("pv-a", node.name) for node in (rig.a, rig.b)] == [True, False]
+        assert successor.detach("pv-a", rig.a.name)
+        assert not successor.detach("pv-a", rig.a.name)
+        successor.attach(options("pv-a"), rig.b.name)
+        assert [attacher.is_attached("pv-a", node.name) for node in (rig.a, rig.b)] == [False, True]
+
+    def test_a_second_host_is_refused_and_cannot_detach(self, rig, attacher, successor, create):
+        volume = create()
+        attacher.attach(options("pv-a"), rig.a.name)
+        (holder,) = attacher.storage.holders(volume)
+        with pytest.raises(RefusedError) as refusal:
+            successor.attach(options("pv-a"), rig.b.name)
+        assert holder.name in str(refusal.value)
+        assert not successor.detach("pv-a", rig.b.name)
+        assert [each.id for each in attacher.storage.holders(volume)] == [attacher.host(rig.a.name).id]
+
+    def test_map_and_unmap_can_be_repeated_and_name_their_host(self, rig, attacher, create):
+        volume, storage = create(), attacher.storage
+        a, b = attacher.host(rig.a.name), attacher.host(rig.b.name)
+        for _ in range(2):
+            storage.map(volume, a)
+        storage.unmap(volume, b)
+        assert [each.id for each in storage.holders(volume)] == [a.id]
+        for _ in range(2):
+            storage.unmap(volume, a)
+        assert storage.holders(volume) == []
+
+    def test_lists_show_what_each_host_holds(self, rig, attacher, create):
+        for name in "pv-a", "pv-b", "pv-c":
+            create(name)
+        on_a = attacher.attach(options("pv-a"), rig.a.name)
+        attacher.attach(options("pv-b"), rig.b.name)
+        a, b = attacher.host(rig.a.name), attacher.host(rig.b.name)
+        assert {name: each.disk for name, each in attacher.storage.held_by(a).items()} == {"pv-a": on_a.disk}
+        census = {name: [each.id for each in found] for name, found in attacher.storage.all_holders().items()}
+        assert {name: ids for name, ids in census.items() if ids} == {"pv-a": [a.id], "pv-b": [b.id]}
+
+    def test_volumes_attached_at_once_get_different_disks(self, rig, attacher, create):
+        names = [create(f"pv-{number}").name for number in range(4)]
+        with ThreadPoolExecutor(4) as threads:
+            locators = list(threads.map(lambda name: attacher.attach(options(name), rig.a.name), names))
+        assert len({each.disk for each in locators}) == 4
+        addresses = [(*each.all("target"), *each.all("lun")) for each in locators if each.all("lun")]
+        assert len(set(addresses)) == len(addresses)
+
+    def test_a_login_is_never_in_the_locator(self, rig, attacher, create):
+        volume = create()
+        locator = attacher.attach(options("pv-a"), rig.a.name)
+        chap = attacher.storage.access(volume, attacher.host(rig.a.name)).chap
+        assert locator.says("chap") == (chap is not None)
+        assert chap is None or chap.password not in f"{locator} {locator!r} {attacher.backend.find('pv-a')!r}"
+
+    @pytest.mark.parametrize("neighbour", ["two", "one-pv", "one_pv"])
+    def test_installations_do_not_see_each_other(self, rig, backend, attacher, create, neighbour):
+        try:
+            other = rig.open(neighbour)
+        except InputError:
+            assert neighbour != "two"  # A backend may refuse names that it could not keep apart.
+            return
+        ours = create()
+        attacher.attach(options("pv-a"), rig.a.name)
+        theirs = [create(name, on=other) for name in ("pv-a", "a")]
+        assert [each.id for each in backend.volumes()] == [ours.id]
+        assert sorted(each.name for each in other.volumes()) == ["a", "pv-a"]
+        if backend.can_fence:
+            assert other.held_by(other.host(rig.a)) == {}
+            assert not Attacher(other, KnownNodes(other, rig.a)).detach("pv-a", rig.a.name)
+        other.delete(theirs[0])
+        assert attacher.is_attached("pv-a", rig.a.name)
+
+    def test_a_failed_read_is_not_an_answer(self, rig, backend, attacher, create):
+        volume = create()
+        attacher.attach(options("pv-a"), rig.a.name)
+        host = attacher.host(rig.a.name)
+        reads = [backend.volumes, lambda: backend.find("pv-a")]
+        if not backend.admits_any_host:
+            reads += [
+                lambda: backend.held_by(host),
+                backend.all_holders,
+                lambda: attacher.detach("pv-a", rig.a.name),
+            ]
+            reads += [lambda: backend.holders(volume)] if backend.shared else []
+        with rig.outage():
+            for read in reads:
+                with pytest.raises(DriverError) as failure:
+                    read()
+                assert not isinstance(failure.value, AbsentError)
+
+    def test_growth_never_shrinks_or_repeats(self, rig, backend, attacher, create):
+        volume = create()
+        attacher.attach(options("pv-a"), rig.a.name)
+        if "grow" in backend.lacks:
+            with pytest.raises(UnsupportedError):
+                backend.grow(volume, 2 * rig.size)
+            return
+        sizes = [backend.grow(volume, size).size for size in (2 * rig.size, 2 * rig.size, rig.size)]
+        assert sizes == [backend.find("pv-a").size] * 3
+        assert 2 * rig.size <= sizes[0] < 3 * rig.size
+
+    def test_snapshots(self, rig, backend, create):
+        volume = create()
+        if "snapshot" in backend.lacks:
+            with pytest.raises(UnsupportedError):
+                backend.create_snapshot(volume, "snap-a")
+            return
+        snapshot = backend.create_snapshot(volume, "snap-a")
+        assert backend.create_snapshot(volume, "snap-a").id == snapshot.id
+        assert [(each.name, each.volume) for each in backend.snapshots()] == [("snap-a", "pv-a")]
+        assert rig.open("two").snapshots() == []
+        restored = create("pv-b", source=snapshot)
+        assert sorted(each.name for each in backend.volumes()) == ["pv-a", "pv-b"]
+        backend.delete(restored)
+        backend.delete_snapshot(snapshot)
+        backend.delete_snapshot(snapshot)
+        assert backend.snapshots() == []
+
+    def test_clones(self, rig, backend, create):
+        volume = create()
+        if "clone" in backend.lacks:
+            with pytest.raises(UnsupportedError):
+                create("pv-b", source=volume)
+            assert len(backend.volumes()) == 1
+            return
+        clone = create("pv-b", source=volume)
+        assert clone.id == create("pv-b", source=volume).id != volume.id
+        assert clone.size >= volume.size
+        assert sorted(each.name for each in backend.volumes()) == ["pv-a", "pv-b"]
+
+    def test_a_pv_under_another_name_is_detachable_or_refused(
+        self, rig, backend, attacher, successor, create
+    ):
+        volume = create("vol-7")
+        if "alias" in backend.lacks:
+            with pytest.raises(UnsupportedError, match="call the PV vol-7"):
+                attacher.attach(options("data", "vol-7"), rig.a.name)
+        else:
+            attacher.attach(options("data", "vol-7"), rig.a.name)
+            assert successor.detach("data", rig.a.name)
+        assert attacher.storage.holders(volume) == []
+
+    def test_a_foreign_volume_is_untouched_until_it_is_adopted(self, rig, backend):
+        reference = rig.foreign()
+        assert backend.volumes() == []
+        if "adopt" in backend.lacks:
+            with pytest.raises(UnsupportedError):
+                backend.adopt(reference, "pv-a")
+            return
+        adopted = backend.adopt(reference, "pv-a")
+        assert backend.adopt(reference, "pv-a").id == adopted.id == rig.open("one").find("pv-a").id
+
+    def test_a_healthy_storage_has_no_errors(self, backend):
+        assert [finding for finding in backend.check() if finding.level == "error"] == []
