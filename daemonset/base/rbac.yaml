@@ -1,0 +1,58 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: flexdriver-controller, namespace: flexdriver}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: flexdriver-controller}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # patch: annotating a pod ends kubelet's back-off.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  # kubelets' Leases and the controller-manager's.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
+  - {apiGroups: [flexdriver.io], resources: [noderecords, volumerecords], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [flexdriver.io], resources: [tasks], verbs: [get, list, watch, delete]}
+  - {apiGroups: [flexdriver.io], resources: [tasks/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: flexdriver-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flexdriver-controller}
+subjects: [{kind: ServiceAccount, name: flexdriver-controller, namespace: flexdriver}]
+---
+# The storage's credentials, and the logins of volumes whose storage admits any host.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: flexdriver-controller, namespace: flexdriver}
+rules:
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: flexdriver-controller, namespace: flexdriver}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: flexdriver-controller}
+subjects: [{kind: ServiceAccount, name: flexdriver-controller, namespace: flexdriver}]
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: flexdriver-agent, namespace: flexdriver}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: flexdriver-agent}
+rules:
+  - {apiGroups: [flexdriver.io], resources: [noderecords], verbs: [get, list, watch]}
+  - {apiGroups: [flexdriver.io], resources: [noderecords/status], verbs: [patch]}
+  - {apiGroups: [flexdriver.io], resources: [volumerecords], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: flexdriver-agent}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flexdriver-agent}
+subjects: [{kind: ServiceAccount, name: flexdriver-agent, namespace: flexdriver}]

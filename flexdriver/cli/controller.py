@@ -1,0 +1,30 @@
+"""flexdriver controller"""
+
+from pathlib import Path
+
+import click
+
+from flexdriver import logs
+
+DEFAULT_PLUGIN_DIR = Path("/usr/libexec/kubernetes/kubelet-plugins/volume/exec")
+
+
+@click.command()
+@click.option(
+    "--plugin-dir",
+    type=click.Path(path_type=Path),
+    default=DEFAULT_PLUGIN_DIR,
+    show_default=True,
+    help="The controller-manager's FlexVolume directory.",
+)
+def controller(plugin_dir: Path) -> None:
+    """Attach, fail over and provision, on a master.
+
+    \b
+    Example:
+      FLEXDRIVER_CONFIG=/etc/flexdriver/config.toml flexdriver controller
+    """
+    from flexdriver.control.controller import Controller
+
+    logs.log_to_stderr()
+    Controller(plugin_dir).run()

@@ -1,0 +1,111 @@
+"""The socket on which the launcher hands over attach, detach and isattached.
+
+A request is "1" and the call's arguments, each ended by a NUL. The reply is the exit code as one
+digit, then the JSON object.
+"""
+
+import logging
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from flexdriver.callouts import CONTROLLER_SIDE, Call
+from flexdriver.errors import InputError
+from flexdriver.protocol import Reply, answer, encode, exit_code
+
+SOCKET_NAME = ".controller.sock"
+MAX_REQUEST = 256 * 1024
+_MAX_CALLS = 512  # Kubernetes has one call at a time per volume; threads are made only as needed.
+_CLIENT_SECONDS = 10
+_PEER = struct.Struct("3i")  # struct ucred
+
+log = logging.getLogger(__name__)
+
+
+def parse_request(data: bytes) -> Call:
+    if len(data) > MAX_REQUEST:
+        raise InputError(f"the call's arguments are over the limit of {MAX_REQUEST // 1024} KiB")
+    version, *words = os.fsdecode(data).split("\0")
+    if version != "1" or len(words) < 2 or words[-1] or words[0] not in CONTROLLER_SIDE:
+        raise InputError(
+            "the controller does not understand this request; upgrade it to the driver's version"
+        )
+    return Call(words[0], words[1:-1])
+
+
+class CallServer:
+    """Serves one driver's folder, and follows it if it is made late or made again."""
+
+    def __init__(self, folder: Path, handle: Callable[[Call], Reply]) -> None:
+        self._folder = folder
+        self._handle = handle
+        self._threads = ThreadPoolExecutor(_MAX_CALLS, "call")
+        self._listener: socket.socket | None = None
+        self._bound: os.stat_result | None = None
+
+    @property
+    def listening(self) -> bool:
+        with suppress(OSError):
+            return self._bound is not None and os.path.samestat(
+                self._bound, (self._folder / SOCKET_NAME).stat()
+            )
+        return False
+
+    def listen(self) -> None:
+        """Bind the socket, unless it is bound or the installer has not made the folder yet."""
+        if self.listening or not self._folder.is_dir():
+            return
+        self._stop_listening()
+        listener = socket.socket(socket.AF_UNIX)
+        folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            # The folder's own path may be longer than a socket's address can be.
+            path = Path(f"/proc/self/fd/{folder}/{SOCKET_NAME}")
+            path.unlink(missing_ok=True)
+            listener.bind(str(path))
+            path.chmod(0o600)
+            listener.listen(_MAX_CALLS)
+            self._listener, self._bound = listener, path.stat()
+        finally:
+            os.close(folder)
+        threading.Thread(target=self._accept, args=[listener], name="accept", daemon=True).start()
+        log.info("listening in %s", self._folder)
+
+    def close(self, seconds: float) -> None:
+        """Take no more calls, and give those in progress some time to end."""
+        self._stop_listening()
+        draining = threading.Thread(target=self._threads.shutdown, daemon=True)
+        draining.start()
+        draining.join(seconds)
+
+    def _stop_listening(self) -> None:
+        listener, self._listener, self._bound = self._listener, None, None
+        if listener:
+            listener.shutdown(socket.SHUT_RDWR)  # Wakes accept().
+            listener.close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while self._listener is listener:
+            try:
+                self._threads.submit(self._serve, listener.accept()[0])
+            except (OSError, RuntimeError) as error:
+                if self._listener is listener:
+                    log.warning("cannot take a call: %s", error)
+                    time.sleep(0.1)
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, suppress(OSError):
+            _, user, _ = _PEER.unpack(client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+            if user != os.geteuid():
+                return
+            client.settimeout(_CLIENT_SECONDS)
+            with client.makefile("rb") as stream:
+                data = stream.read(MAX_REQUEST + 1)
+            reply = answer(lambda: self._handle(parse_request(data)))
+            client.sendall(b"%d%s" % (exit_code(reply), encode(reply)))

@@ -1,0 +1,292 @@
+"""Kubernetes' own objects, cut down to the fields that flexdriver reads."""
+
+from datetime import datetime
+from typing import Any, ClassVar
+
+from msgspec import Struct, field
+
+PREFIX = "flexdriver.io/"
+
+
+class Part(Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
+    pass
+
+
+class Owner(Part, frozen=True):
+    kind: str
+    name: str
+    uid: str
+    api_version: str = ""
+    controller: bool = False
+
+
+class Meta(Part, frozen=True):
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    finalizers: tuple[str, ...] = ()
+    owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
+
+
+class Object(Part, frozen=True):
+    API: ClassVar[str] = "v1"
+    PLURAL: ClassVar[str]
+    KIND: ClassVar[str] = ""
+    """Where it differs from the class's name."""
+
+    metadata: Meta
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def key(self) -> str:
+        meta = self.metadata
+        return f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name
+
+
+class Reference(Part, frozen=True):
+    kind: str = ""
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    api_group: str | None = None
+
+
+class Condition(Part, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class Taint(Part, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+    time_added: str | None = None
+
+
+class NodeSpec(Part, frozen=True):
+    provider_id: str = field(default="", name="providerID")
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class Address(Part, frozen=True):
+    type: str
+    address: str
+
+
+class AttachedVolume(Part, frozen=True):
+    name: str
+    device_path: str = ""
+
+
+class Endpoint(Part, frozen=True):
+    port: int = field(default=0, name="Port")
+
+
+class Endpoints(Part, frozen=True):
+    kubelet_endpoint: Endpoint = Endpoint()
+
+
+class NodeInfo(Part, frozen=True):
+    boot_id: str = field(default="", name="bootID")
+    kubelet_version: str = ""
+
+
+class NodeStatus(Part, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+    addresses: tuple[Address, ...] = ()
+    daemon_endpoints: Endpoints = Endpoints()
+    node_info: NodeInfo = NodeInfo()
+    volumes_in_use: tuple[str, ...] = ()
+    volumes_attached: tuple[AttachedVolume, ...] = ()
+
+
+class Node(Object, frozen=True):
+    PLURAL = "nodes"
+
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def address(self) -> str:
+        by_type = {each.type: each.address for each in reversed(self.status.addresses)}
+        return by_type.get("InternalIP") or by_type.get("ExternalIP", "")
+
+
+class LeaseSpec(Part, frozen=True):
+    holder_identity: str = ""
+    renew_time: str | None = None
+    lease_duration_seconds: int = 0
+
+
+class Lease(Object, frozen=True):
+    API = "coordination.k8s.io/v1"
+    PLURAL = "leases"
+
+    spec: LeaseSpec = LeaseSpec()
+
+
+class Toleration(Part, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+    toleration_seconds: int | None = None
+
+
+class PodSpec(Part, frozen=True):
+    node_name: str = ""
+    volumes: tuple[dict[str, Any], ...] = ()
+    """Each has a name and one key for its source, of which Kubernetes knows dozens."""
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class PodStatus(Part, frozen=True):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    PLURAL = "pods"
+
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def claims(self) -> list[str]:
+        """The keys of the claims that it uses."""
+        names = [
+            volume["persistentVolumeClaim"]["claimName"]
+            if "persistentVolumeClaim" in volume
+            else f"{self.name}-{volume['name']}"
+            for volume in self.spec.volumes
+            if "persistentVolumeClaim" in volume or "ephemeral" in volume
+        ]
+        return [f"{self.metadata.namespace}/{name}" for name in names]
+
+
+class FlexVolume(Part, frozen=True):
+    driver: str
+    fs_type: str = ""
+    options: dict[str, str] = {}
+
+
+class VolumeSpec(Part, frozen=True):
+    capacity: dict[str, str] = {}
+    flex_volume: FlexVolume | None = None
+    claim_ref: Reference | None = None
+    access_modes: tuple[str, ...] = ()
+    mount_options: tuple[str, ...] = ()
+    persistent_volume_reclaim_policy: str = ""
+    storage_class_name: str = ""
+    node_affinity: dict[str, Any] | None = None
+    nfs: Part | None = None
+    csi: dict[str, Any] | None = None
+
+
+class VolumeStatus(Part, frozen=True):
+    phase: str = ""
+    message: str = ""
+
+
+class PersistentVolume(Object, frozen=True):
+    PLURAL = "persistentvolumes"
+
+    spec: VolumeSpec = field(default_factory=VolumeSpec)
+    status: VolumeStatus = VolumeStatus()
+
+    @property
+    def driver(self) -> str:
+        return self.spec.flex_volume.driver if self.spec.flex_volume else ""
+
+    @property
+    def volume(self) -> str:
+        """The name of its volume on the storage."""
+        return (self.spec.flex_volume and self.spec.flex_volume.options.get("volume")) or self.name
+
+    @property
+    def attachment(self) -> str:
+        """Its name in a Node's volumesInUse and volumesAttached."""
+        return f"flexvolume-{self.driver}/{self.name}"
+
+
+class Resources(Part, frozen=True):
+    requests: dict[str, str] = {}
+
+
+class ClaimSpec(Part, frozen=True):
+    access_modes: tuple[str, ...] = ()
+    resources: Resources = field(default_factory=Resources)
+    volume_name: str = ""
+    volume_mode: str = "Filesystem"
+    storage_class_name: str = ""
+    selector: Part | None = None
+    data_source: Reference | None = None
+    data_source_ref: Reference | None = None
+
+
+class ClaimStatus(Part, frozen=True):
+    phase: str = ""
+    capacity: dict[str, str] = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class PersistentVolumeClaim(Object, frozen=True):
+    PLURAL = "persistentvolumeclaims"
+
+    spec: ClaimSpec = field(default_factory=ClaimSpec)
+    status: ClaimStatus = field(default_factory=ClaimStatus)
+
+
+class TopologyRequirement(Part, frozen=True):
+    key: str
+    values: tuple[str, ...]
+
+
+class TopologyTerm(Part, frozen=True):
+    match_label_expressions: tuple[TopologyRequirement, ...] = ()
+
+
+class StorageClass(Object, frozen=True):
+    API = "storage.k8s.io/v1"
+    PLURAL = "storageclasses"
+
+    provisioner: str
+    parameters: dict[str, str] = {}
+    reclaim_policy: str = "Delete"
+    mount_options: tuple[str, ...] = ()
+    volume_binding_mode: str = "Immediate"
+    allowed_topologies: tuple[TopologyTerm, ...] = ()
+
+
+class Secret(Object, frozen=True):
+    PLURAL = "secrets"
+
+    data: dict[str, bytes] = {}
+
+    def __repr__(self) -> str:
+        return f"Secret({self.key})"
+
+
+class Event(Object, frozen=True):
+    PLURAL = "events"
+
+    involved_object: Reference = Reference()
+    type: str = ""
+    reason: str = ""
+    message: str = ""
+    count: int = 1
+    first_timestamp: datetime | None = None
+    last_timestamp: datetime | None = None

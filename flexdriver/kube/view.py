@@ -1,0 +1,47 @@
+"""The controller's picture of the cluster."""
+
+from typing import Any
+
+from flexdriver.kube.api import Api
+from flexdriver.kube.mirror import Mirror
+from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod, StorageClass
+from flexdriver.kube.records import NodeRecord, Task, VolumeRecord
+
+
+class View:
+    def __init__(self, api: Api) -> None:
+        self.nodes = Mirror(api, Node)
+        self.leases = Mirror(api, Lease, "kube-node-lease")
+        self.pods = Mirror(api, Pod)
+        self.pvs = Mirror(api, PersistentVolume)
+        self.claims = Mirror(api, PersistentVolumeClaim)
+        self.classes = Mirror(api, StorageClass)
+        self.records = Mirror(api, NodeRecord)
+        self.volume_records = Mirror(api, VolumeRecord)
+        self.tasks = Mirror(api, Task)
+        self.mirrors: list[Mirror[Any]] = [each for each in vars(self).values() if isinstance(each, Mirror)]
+
+        self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
+        self.pods_by_claim = self.pods.index(lambda pod: pod.claims)
+        self.pvs_by_volume = self.pvs.index(lambda pv: [f"{pv.driver}/{pv.volume}"])
+        """By DRIVER/VOLUME."""
+        self.records_by_host = self.records.index(
+            lambda record: [f"{backend}/{host}" for backend, host in record.spec.hosts.items()]
+        )
+        """By BACKEND/HOST_ID."""
+
+    def start(self) -> None:
+        for mirror in self.mirrors:
+            mirror.start()
+
+    @property
+    def synced(self) -> bool:
+        return all(mirror.synced.is_set() for mirror in self.mirrors)
+
+    @property
+    def watching(self) -> bool:
+        return all(mirror.watching_since for mirror in self.mirrors)
+
+    def pv_of(self, claim_key: str) -> PersistentVolume | None:
+        claim = self.claims.get(claim_key)
+        return self.pvs.get(claim.spec.volume_name) if claim else None
