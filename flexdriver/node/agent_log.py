@@ -18,7 +18,7 @@ class LogFollower:
         self._started = False
 
     def copy_new_lines(self, path: Path) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # It is between two names, or not there yet.
             # Asked before the old file is drained, so that no line falls between the two.
             replaced = not self._file or not os.path.samestat(os.fstat(self._file.fileno()), path.stat())
             if replaced:

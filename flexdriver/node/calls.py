@@ -25,7 +25,7 @@ def wait_for_attach(config: Config, backend: BackendConfig, device: str, options
     locator = given_locator(config, device)
     file = StateFile.of(config.state_dir, backend.name, options.pv)
     with file.lock():
-        return connect(file, options.pv, locator)[1]
+        return connect(file, options, locator)[1]
 
 
 def mount_device(
@@ -41,7 +41,7 @@ def mount_device(
                 path = Path(device)
                 file.transport(state).verify(path)
             else:
-                state, path = connect(file, options.pv, locator)
+                state, path = connect(file, options, locator)
             stages.stage(file, state, path, mountinfo.canonical(staging), options)
         except Exception:
             _release_if_unmounted(file)

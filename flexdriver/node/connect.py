@@ -9,6 +9,7 @@ from flexdriver.locator import Chap, Locator
 from flexdriver.node import mountinfo, mounts
 from flexdriver.node.state import StateFile, VolumeState
 from flexdriver.node.transport import Transport, transport_for
+from flexdriver.protocol import Options
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,12 @@ def given_locator(config: Config, device: str) -> Locator | None:
     return locator
 
 
-def connect(file: StateFile, pv: str, locator: Locator | None) -> tuple[VolumeState, Path]:
-    state = _state_for(file, pv, locator)
+def connect(file: StateFile, options: Options, locator: Locator | None) -> tuple[VolumeState, Path]:
+    state = _state_for(file, options, locator)
     transport = file.transport(state)
-    chap = permission_to_log_in(file, state)
-    # Saved first, so that a sweep finds whatever the login and the scan bring, however this call ends.
+    # Saved first: a sweep must find whatever the login brings, even one that comes just after the permission.
     state = file.write(state, phase="connected")
-    device = transport.connect(chap)
+    device = transport.connect(permission_to_log_in(file, state))
     if state.staging:
         clear_dead_mounts(Path(state.staging), device, transport.device_numbers())
     return state, device
@@ -52,7 +52,7 @@ def permission_to_log_in(file: StateFile, state: VolumeState) -> Chap | None:
     if locator.says("ask"):
         from flexdriver.node.holder import Question, require_holder
 
-        require_holder(file.state_dir, Question(file.backend, state.pv, locator.disk))
+        require_holder(file.state_dir, Question(file.backend, state.volume, locator.disk))
     return chap
 
 
@@ -70,8 +70,8 @@ def clear_dead_mounts(path: Path, device: Path, ours: set[int]) -> mountinfo.Mou
     return None
 
 
-def _state_for(file: StateFile, pv: str, locator: Locator | None) -> VolumeState:
-    saved = file.read()
+def _state_for(file: StateFile, options: Options, locator: Locator | None) -> VolumeState:
+    pv, saved = options.pv, file.read()
     if not locator:
         if not saved or saved.phase == "cut":
             raise InputError(
@@ -80,12 +80,13 @@ def _state_for(file: StateFile, pv: str, locator: Locator | None) -> VolumeState
             )
         return saved
     if not saved:
-        return VolumeState(pv=pv, locator=str(locator))
+        return VolumeState(pv=pv, volume=options.volume, locator=str(locator))
     same_disk = Locator.parse(saved.locator).disk == locator.disk
     if saved.phase == "cut" or not same_disk:
         _retire(file, saved)
     return VolumeState(
         pv=pv,
+        volume=options.volume,
         locator=str(locator),
         staging=saved.staging,
         formatting=same_disk and saved.formatting and saved.phase != "cut",

@@ -20,7 +20,7 @@ MAX_LINE = 16 * 1024
 
 class Question(Struct, frozen=True):
     backend: str
-    pv: str
+    volume: str
     disk: str
     version: int = 1
 
@@ -50,8 +50,8 @@ def require_holder(state_dir: Path, question: Question) -> None:
                 answer = msgspec.json.decode(reply.readline(MAX_LINE), type=Answer)
     except (OSError, ValueError) as error:
         raise UnreachableError(
-            f"not logging in to {question.pv}: its storage admits any host, and the flexdriver agent did not "
-            f"say who holds it ({error}); check that the agent runs on this node"
+            f"not logging in to {question.volume}: its storage admits any host, and the flexdriver agent "
+            f"did not say who holds it ({error}); check that the agent runs on this node"
         ) from None
     if not answer.holds:
-        raise RefusedError(f"not logging in to {question.pv}: {answer.reason}")
+        raise RefusedError(f"not logging in to {question.volume}: {answer.reason}")

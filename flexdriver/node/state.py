@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 class VolumeState(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     pv: str
+    volume: str = ""
+    """The volume's name on the storage."""
     locator: str
     phase: Literal["connected", "released", "cut"] = "connected"
     """connected: it may have devices. released: they were removed. cut: they are dead, and to be removed."""

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def sweep(state_dir: Path, backend: str, listed: list[Locator]) -> None:
     """Cut off each of a backend's volumes that is not listed, even if it is in use.
 
-    Raise unless every cut is sure. What cannot be removed yet is left for finish_cut.
+    Raise unless every cut is sure. What cannot be removed yet is left for the agent, or the next call-out.
     """
     disks = {locator.disk for locator in listed}
     failures: list[str] = []
@@ -91,13 +91,6 @@ def finish_if_unused(file: StateFile, state: VolumeState) -> None:
         log.debug("%s is still in use: %s", state.pv, error)
     except (DriverError, OSError) as error:
         log.warning("cannot yet remove what is left of %s: %s", state.pv, describe(error))
-
-
-def finish_cut(file: StateFile) -> None:
-    """Go on removing a volume that was cut. Raise BusyError if a call-out is at work on it."""
-    with file.lock(seconds=0):
-        if (state := file.read()) and state.phase == "cut":
-            finish_if_unused(file, state)
 
 
 def attached(state_dir: Path) -> list[str]:

@@ -12,7 +12,7 @@ from flexdriver.errors import DriverError
 from flexdriver.locator import Locator
 from flexdriver.node import mountinfo
 from flexdriver.node.state import StateFile
-from flexdriver.node.sweep import attached, finish_cut, sweep
+from flexdriver.node.sweep import attached, sweep
 from tests.lab.waiting import wait_until
 from tests.node.machine import sh, write_durably
 
@@ -118,10 +118,10 @@ def test_a_sweep_cuts_what_is_not_listed_even_under_a_writer(machine):
     assert attached(machine.state_dir) == ["held", "lost"]
 
     # The pod's folder must not fall through to the root disk before kubelet is done with it.
-    finish_cut(state_file(lost))
+    sweep_all_but(machine, held)
     assert mountinfo.mount_at(lost.pod())
     machine.call("unmount", lost.pod())
-    finish_cut(state_file(lost))
+    sweep_all_but(machine, held)
     assert mountinfo.mount_at(lost.staging) is None
     assert (state_file(lost).read(), lost.fingerprint()) == (None, before)
     assert attached(machine.state_dir) == ["held"]

@@ -1,0 +1,29 @@
+"""flexdriver agent"""
+
+from pathlib import Path
+
+import click
+
+from flexdriver import logs
+
+
+@click.command()
+@click.option(
+    "--service-account",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The folder with the pod's token, where it is not at its usual path.",
+)
+def agent(service_account: Path | None) -> None:
+    """Report this node's identity and remove its stale devices.
+
+    It runs in the host's mount namespace, and copies the driver's log to its output.
+
+    \b
+    Example:
+      FLEXDRIVER_NODE=worker1 flexdriver agent
+    """
+    from flexdriver.node.agent import Agent
+
+    logs.log_to_stderr()
+    Agent(service_account).run()

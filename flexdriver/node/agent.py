@@ -1,0 +1,146 @@
+"""The agent's process: keeps the node's record true, and starts everything else that the agent does."""
+
+import logging
+import os
+import select
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from flexdriver import __version__, sealing
+from flexdriver.config import Config, load_config
+from flexdriver.errors import InputError
+from flexdriver.files import locked
+from flexdriver.findings import Finding
+from flexdriver.kube.api import Api
+from flexdriver.kube.mirror import Mirror
+from flexdriver.kube.records import NodeRecord, NodeRecordStatus
+from flexdriver.kube.work import WorkQueue
+from flexdriver.names import this_node
+from flexdriver.node import identity
+from flexdriver.node.agent_holder import serve_questions
+from flexdriver.node.agent_lists import Lists
+from flexdriver.node.agent_log import LogFollower
+from flexdriver.node.agent_memory import Memory
+from flexdriver.node.agent_volumes import Upkeep, survey
+
+_TICK = 0.5
+_CONFIG_EVERY = 2
+_REVIEW_EVERY = 10
+
+log = logging.getLogger(__name__)
+
+
+class Agent:
+    def __init__(self, service_account: Path | None) -> None:
+        self._config = _cluster_config()
+        self._complaint = ""
+        self._node = this_node()
+        self._api = Api(_kubeconfig(self._config), service_account)
+        self._records = Mirror(self._api, NodeRecord, fields=f"metadata.name={self._node}")
+        self._publishing = WorkQueue("status of", self._publish, workers=1, max_retry=2)
+        self._published: tuple[str, NodeRecordStatus] | None = None
+
+    def run(self) -> NoReturn:
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: os._exit(0))  # All that the threads do can be repeated.
+        state_dir = self._config.state_dir
+        with locked(state_dir / "node" / "agent.lock", "this node (is a second agent running?)"):
+            log.info("flexdriver %s agent on %s", __version__, self._node)
+            memory = Memory(state_dir)
+            self._public_key = sealing.public_key(memory.private_key)
+            self._lists = Lists(state_dir, self._node, self._records, memory, swept=self._publish_soon)
+            upkeep = Upkeep(state_dir)
+            serve_questions(state_dir, self._api, self._node)
+            self._records.subscribe(lambda old, new: self._publish_soon())
+            for part in self._lists, upkeep, self._publishing, self._records:
+                part.start()
+            self._watch_machine(upkeep)
+
+    def _watch_machine(self, upkeep: Upkeep) -> NoReturn:
+        follower = LogFollower(sys.stdout.buffer)
+        table = select.poll()
+        table.register(os.open("/proc/self/mountinfo", os.O_RDONLY), select.POLLPRI)
+        next_review = next_config = 0.0
+        while True:
+            follower.copy_new_lines(self._config.log_file)
+            now = time.monotonic()
+            if now >= next_config:
+                next_config = now + _CONFIG_EVERY
+                self._follow_config()
+            if review := now >= next_review:
+                next_review = now + _REVIEW_EVERY
+            if table.poll(0) or review:
+                upkeep.review(paths_too=review)
+                self._publish_soon()
+            time.sleep(_TICK)
+
+    def _follow_config(self) -> None:
+        try:
+            config, complaint = _cluster_config(), ""
+        except InputError as error:
+            config, complaint = self._config, str(error)
+        if complaint != self._complaint:
+            if complaint:
+                log.error("keeping the last good config: %s", complaint)
+            self._complaint = complaint
+            self._publish_soon()
+        if (config.state_dir, _kubeconfig(config)) != (self._config.state_dir, _kubeconfig(self._config)):
+            log.info("the config has changed; starting again")
+            # In a bundle the command line begins with the loader, not with sys.executable.
+            os.execv("/proc/self/exe", Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])
+        self._config = config
+
+    def _publish_soon(self) -> None:
+        self._publishing.add(self._node)
+
+    def _publish(self, node: str) -> None:
+        if (record := self._records.get(node)) is None:
+            return  # The controller makes it.
+        status = self._status(record)
+        # Until the watch has brought back our last write, the record looks as if it needed it again.
+        attempt = (record.metadata.resource_version, status)
+        if status != record.status and attempt != self._published:
+            self._api.patch(NodeRecord, node, {"status": _merge_patch(record.status, status)}, status=True)
+            self._published = attempt
+
+    def _status(self, record: NodeRecord) -> NodeRecordStatus:
+        # Before the survey, so that an answer never comes without the mounts that its list killed.
+        answers = self._lists.answers(record)
+        findings = [Finding("error", "config", self._complaint, "correct it")] if self._complaint else []
+        return NodeRecordStatus(
+            version=__version__,
+            boot_id=identity.boot_id(),
+            iqns=identity.iqns(),
+            wwpns=identity.wwpns(),
+            public_key=self._public_key,
+            answers=answers,
+            volumes=survey(self._config.state_dir),
+            findings=tuple(map(msgspec.structs.asdict, findings)),
+        )
+
+
+def _merge_patch(old: NodeRecordStatus, new: NodeRecordStatus) -> object:
+    """Return all of new, with null for each key that only old has."""
+
+    def patch(before: object, after: object) -> object:
+        if not (isinstance(before, dict) and isinstance(after, dict)):
+            return after
+        return {key: patch(before.get(key), after.get(key)) for key in {*before, *after}}
+
+    return patch(msgspec.to_builtins(old), msgspec.to_builtins(new))
+
+
+def _cluster_config() -> Config:
+    config = load_config()
+    if not config.cluster:
+        raise InputError("the agent serves a cluster, and the config has no [cluster] table")
+    return config
+
+
+def _kubeconfig(config: Config) -> Path | None:
+    return config.cluster.kubeconfig if config.cluster else None
