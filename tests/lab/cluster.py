@@ -11,6 +11,7 @@ process, which removes all of it when the process that started it ends, however 
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -140,9 +141,8 @@ class Cluster(Kube):
                 with suppress(FileNotFoundError):  # A pod's log goes with the pod.
                     text = log.read_text(errors="replace")
                     (saved / name).write_text(text)
-                    if text and ("flexdriver" in name or log.name == "boot.log"):
-                        tail = (line[:400] for line in text.splitlines()[-lines:])
-                        parts += [f"--- {name}", *tail]
+                    if "flexdriver" in name or log.name == "boot.log":
+                        parts += _excerpt(name, text, lines)
         with suppress(ApiError, requests.RequestException, subprocess.TimeoutExpired):
             if self.network and self.is_ready():
                 for query in (("nodes,pv,pvc,pods", "-owide"), ("events", "--sort-by=.lastTimestamp")):
@@ -170,3 +170,10 @@ class Cluster(Kube):
             node.wait_until_ready()
         wait_until(lambda: self.get("configmap", "kube-root-ca.crt"), "the controller-manager")
         wait_until(lambda: self.get("serviceaccount", "default"), "the default service account")
+
+
+def _excerpt(name, text, lines):
+    if "_agent_" in name:  # Its stdout repeats the driver's log.
+        text = re.sub(r"(?m)^\S+ stdout .*\n", "", text)
+    tail = re.sub(r"(?m)^\S+ std(out|err) [FP] ", "", text).splitlines()[-lines:]
+    return [f"--- {name}", *(line[:600] for line in tail)] if tail else []

@@ -143,3 +143,7 @@ def is_ready(item):
         return False
     conditions = item.get("status", {}).get("conditions", [])
     return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+
+
+def restarts(pod):
+    return sum(container["restartCount"] for container in pod["status"].get("containerStatuses", []))

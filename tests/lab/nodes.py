@@ -11,6 +11,7 @@ from tests.lab.waiting import wait_until
 
 BRIDGE = "lab"
 CREDENTIALS = "/etc/kubernetes"
+CONTROLLER_MANAGER_ROOT = "/var/lib/controller-manager"
 _NOBODY = "02:00:00:00:ff:ff"
 
 # Like the controller-manager's image, the root has no shell, Python or libc where a driver could
@@ -135,7 +136,7 @@ class Master(Node):
 
     def _set_up(self):
         super()._set_up()
-        root = "/var/lib/controller-manager"
+        root = CONTROLLER_MANAGER_ROOT
         for folder in (PLUGIN_DIR, CREDENTIALS, "/proc"):
             self.path(root + folder).mkdir(parents=True)
         program, *arguments = components.controller_manager(CREDENTIALS)

@@ -1,0 +1,157 @@
+"""A cluster lab with flexdriver installed, on the `loop` backend.
+
+with DriverCluster.start(extra_config='[failover]\\nmode = "off"') as cluster:
+    cluster.add_volume("data")
+    cluster.apply(manifests.deployment("db", ["data"]))
+    pod = cluster.wait_for_pod("db")
+"""
+
+import json
+import os
+import sys
+from typing import NamedTuple
+
+from flexdriver.units import parse_size
+from tests.lab import driver_image, installation, manifests, tools
+from tests.lab.cluster import Cluster
+from tests.lab.components import PLUGIN_DIR
+from tests.lab.installation import NAMESPACE
+from tests.lab.keeper import loop_devices
+from tests.lab.kube import is_ready
+from tests.lab.nodes import Node
+from tests.lab.waiting import wait_until
+
+DRIVER_DIR = f"{PLUGIN_DIR}/flexdriver~loop"
+STAGING_DIR = "/var/lib/kubelet/plugins/kubernetes.io/flexvolume/flexdriver/loop/mounts"
+
+
+class Pod(NamedTuple):
+    name: str
+    uid: str
+    node: Node
+
+
+class DriverCluster(Cluster):
+    @classmethod
+    def start(cls, *arguments, extra_config="", image=None, **options):
+        """Takes what `Cluster.start` does. `extra_config` is that of `config`."""
+        image = image or driver_image.build()
+        cluster = super().start(*arguments, **options)
+        try:
+            cluster.install(cluster.config(extra_config), image)
+        except BaseException:
+            cluster.__exit__(*sys.exc_info())
+            raise
+        return cluster
+
+    def config(self, extra=""):
+        """The lab's config, then more TOML. Keys before its first table belong to [cluster]."""
+        backend = f'[backends.loop]\ntype = "loop"\npath = {json.dumps(str(self.volumes))}\n'
+        return f"{backend}\n[cluster]\n{extra}\n"
+
+    def install(self, config=None, image=None):
+        """Install or upgrade: by default to the working tree's source, with the config unchanged."""
+        image = image or driver_image.build()
+        config = config or self.current_config()
+
+        def load(node):
+            if not (loaded := node.path(f"/var/lib/image-{image.tag}")).exists():
+                node.import_image(image.archive)
+                loaded.touch()
+
+        self.on_each(load)
+        installation.install(self, image, config, "overlays/loop", self._patches())
+        self._wait_for_config(config)
+
+    def current_config(self):
+        return self.get("configmap", "flexdriver", NAMESPACE)["data"]["config.toml"]
+
+    def configure(self, config, wait=True):
+        """Change the ConfigMap, and wait until each machine that is on has installed it."""
+        self.patch("configmap", "flexdriver", {"data": {"config.toml": config}}, NAMESPACE)
+        if wait:
+            self._wait_for_config(config)
+
+    def installed_config(self, node):
+        return node.path(f"{DRIVER_DIR}/.config.toml").read_text()
+
+    def driver_pod(self, component, node):
+        """The name of the driver's "node" or "controller" pod on a machine."""
+        (pod,) = installation.pods(self, component, node.name)
+        return pod["metadata"]["name"]
+
+    def flexdriver(self, *arguments, **options):
+        """Run the working tree's CLI as from a laptop: with a kubeconfig, and no config file."""
+        environment = {**os.environ, "KUBECONFIG": str(self.kubeconfig)}
+        with self.inside():
+            return tools.run(sys.executable, "-m", "flexdriver", *arguments, env=environment, **options)
+
+    def in_controller(self, *arguments, **options):
+        """Run the CLI in the pod of the controller that acts."""
+        pod = self.driver_pod("controller", self.leader())
+        return self.kubectl("exec", "-n", NAMESPACE, pod, "--", "flexdriver", *arguments, **options)
+
+    def on_node(self, node, *arguments, **options):
+        """Run the installed driver on a machine, as kubelet does."""
+        return node.run(f"{DRIVER_DIR}/loop", *arguments, env={"FLEXDRIVER_NODE": node.name}, **options)
+
+    def add_volume(self, name, size="64Mi", **options):
+        """Make an empty volume with its PV and claim. `options` are those of `manifests.volume`."""
+        with (self.volumes / f"{name}.img").open("xb") as file:
+            file.truncate(parse_size(size))
+        self.apply(manifests.volume(name, size, **options))
+        # A claim that the binder sees before its PV waits 15 s for another try.
+        wait_until(lambda: self.get("persistentvolume", name)["status"]["phase"] != "Pending", name, 60, 0.05)
+        self.apply(manifests.claim(name, size))
+
+    def devices(self, volume):
+        """The loop devices on a volume's file, fenced or not, according to the kernel."""
+        return sorted(
+            device for device, file in loop_devices(self.volumes).items() if file == f"{volume}.img"
+        )
+
+    def mounted_on(self, volume):
+        """The nodes that are on and have the volume staged, according to their mount tables."""
+        path = f"{STAGING_DIR}/{volume}"
+        return [node for node in self.nodes.values() if node.pid and path in node.mounts()]
+
+    def wait_for_pod(self, app, node=None, other_than=None, timeout=180):
+        """Return a Ready pod labelled app=APP; if given, one on `node` that is not `other_than`."""
+
+        def find():
+            for item in filter(is_ready, self.list("pods", labels=f"app={app}")):
+                metadata = item["metadata"]
+                pod = Pod(metadata["name"], metadata["uid"], self.nodes[item["spec"]["nodeName"]])
+                if node in (None, pod.node) and pod != other_than:
+                    return pod
+            return None
+
+        return wait_until(find, f"a Ready pod of {app}", timeout)
+
+    def wait_for_event(self, name, text, timeout=180):
+        """Return an event of the named object that contains the text."""
+        return wait_until(
+            lambda: next((event for event in self.events(name) if text in event), None),
+            f"an event of {name} with {text!r}",
+            timeout,
+        )
+
+    def _wait_for_config(self, config):
+        def is_installed():
+            if all(self.installed_config(node) == config for node in self.nodes.values() if node.pid):
+                return True
+            installation.hurry_config(self)
+            return False
+
+        wait_until(is_installed, "every machine to install the config", interval=1)
+
+    def _patches(self):
+        controller = {
+            "name": "controller",
+            # kubelet would make /dev/termination-log, and this /dev is the real one.
+            "terminationMessagePath": "/tmp/termination-log",
+            "volumeMounts": [{"name": "share", "mountPath": str(self.share)}],
+        }
+        volume = {"name": "share", "hostPath": {"path": str(self.share)}}
+        spec = {"containers": [controller], "volumes": [volume]}
+        return [installation.daemon_set_patch("flexdriver-controller", spec)]

@@ -1,0 +1,113 @@
+"""The image of Dockerfile.flex, built with buildah and kept until its inputs change."""
+
+import hashlib
+import os
+import shutil
+import ssl
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.lab.tools import BUILD, REPOSITORY, first_use, run
+
+NAME = "lab.invalid/flexdriver"
+PACKAGE = Path(os.environ.get("LAB_PACKAGE", REPOSITORY / "flexdriver"))
+RELEASE = "bookworm"
+
+_FOLDER = BUILD / "images"
+_BASE = "localhost/base"
+_INPUTS = ("Dockerfile.flex", ".dockerignore", "LICENSE", "install.sh", "setup.cfg", "packaging")
+_ARCHIVES_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Image:
+    """NAME:tag, as a file for `ctr images import`."""
+
+    tag: str
+
+    @property
+    def archive(self):
+        return _FOLDER / f"{self.tag}.tar"
+
+
+def build(package=PACKAGE, extras=""):
+    """Return the image of the working tree, with `package` as its flexdriver/ folder."""
+    with first_use(_FOLDER / "storage") as missing:
+        if missing:
+            _build_base()
+    with FileLock(_FOLDER / "build.lock"), tempfile.TemporaryDirectory() as context:
+        # From a copy, so that an edit during the build cannot end up under the wrong tag.
+        run("cp", "-a", *(REPOSITORY / name for name in _INPUTS), context)
+        shutil.copytree(package, Path(context, "flexdriver"), ignore=shutil.ignore_patterns("__pycache__"))
+        image = Image(_digest(Path(context), extras))
+        if not image.archive.exists():
+            _build(image, context, extras)
+        image.archive.touch()
+        for old in sorted(_FOLDER.glob("*.tar"), key=os.path.getmtime)[:-_ARCHIVES_KEPT]:
+            old.unlink()
+    return image
+
+
+def _digest(context, extras):
+    digest = hashlib.sha256(extras.encode())
+    for file in sorted(context.rglob("*")):
+        if file.is_file() and "__pycache__" not in file.parts:
+            digest.update(repr((str(file.relative_to(context)), file.read_bytes())).encode())
+    return digest.hexdigest()[:12]
+
+
+def _build(image, context, extras):
+    bud = ("bud", "--layers", "--pull-never", "--file=Dockerfile.flex")
+    bud += (f"--build-arg=BASE={_BASE}", f"--build-arg=EXTRAS={extras}")
+    # The slow stage gets a name, so that pruning leaves it for the next build.
+    _buildah(*bud, "--target=layers", f"--tag=localhost/layers:with{extras.replace(',', '-')}", context)
+    _buildah(*bud, "--tag=localhost/built", context)
+    partial = _FOLDER / "partial"
+    partial.unlink(missing_ok=True)
+    _buildah("push", "localhost/built", f"docker-archive:{partial}:{NAME}:{image.tag}")
+    partial.rename(image.archive)
+    _buildah("rmi", "--prune")
+
+
+def _build_base():
+    """A minimal Debian that reaches the same package mirrors as this machine does."""
+    query = ("--format", "$(REPO_URI)", "Origin: Debian", f"Codename: {RELEASE}")
+    mirrors = run("apt-get", "indextargets", *query).stdout.split()
+    if not mirrors:
+        raise RuntimeError(f"apt knows no mirror of Debian {RELEASE}: run `apt-get update`")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch, "root")
+        run(
+            *("unshare", "--mount", "mmdebstrap", "--variant=apt", "--dpkgopt=force-unsafe-io"),
+            *(f"--dpkgopt=path-exclude=/usr/share/{part}/*" for part in ("doc", "man", "locale")),
+            *(RELEASE, root, mirrors[0]),
+        )
+        _copy_mirror_settings(root)
+        container = _buildah("from", "scratch")
+        _buildah("add", container, root, "/")
+        _buildah("commit", "--rm", container, _BASE)
+
+
+def _copy_mirror_settings(root):
+    certificates = "/etc/host-certificates.crt"
+    shutil.copy(ssl.get_default_verify_paths().cafile, root / certificates.lstrip("/"))
+    apt = run("apt-config", "dump", "Acquire::http", "Acquire::https", "Acquire::Check-Valid-Until").stdout
+    apt += run("apt-config", "dump", "Acquire::Check-Date").stdout
+    (root / "etc/apt/apt.conf.d/90host").write_text(f'{apt}Acquire::https::CaInfo "{certificates}";\n')
+    configured = run(sys.executable, "-m", "pip", "config", "get", "global.index-url", check=False)
+    index = os.environ.get("PIP_INDEX_URL", configured.stdout.strip())
+    lines = ["[global]", f"cert = {certificates}", *([f"index-url = {index}"] if index else [])]
+    (root / "etc/pip.conf").write_text("\n".join(lines) + "\n")
+
+
+def _buildah(*arguments):
+    storage = _FOLDER / "storage"
+    return run(
+        *("unshare", "--mount", "buildah", "--storage-driver=overlay"),
+        *(f"--root={storage}/root", f"--runroot={storage}/run", *arguments),
+        env={**os.environ, "BUILDAH_ISOLATION": "chroot"},
+    ).stdout.strip()

@@ -1,0 +1,87 @@
+"""Objects for `cluster.apply`. A volume, its PV and its claim all have one name."""
+
+from tests.lab.tools import BUSYBOX
+
+DRIVER = "flexdriver/loop"
+IDLE = "trap exit TERM; sleep 2147483647 & wait"
+
+
+def volume(name, size="64Mi", fs_type="ext4", options=None, driver=DRIVER):
+    spec = {
+        "capacity": {"storage": size},
+        "accessModes": ["ReadWriteOnce"],
+        "flexVolume": {"driver": driver, "fsType": fs_type, "options": options or {}},
+    }
+    return _object("v1", "PersistentVolume", name, spec)
+
+
+def claim(name, size="64Mi", storage_class=""):
+    """With no class, it binds to the PV of the same name."""
+    spec = {
+        "storageClassName": storage_class,
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": size}},
+        **({} if storage_class else {"volumeName": name}),
+    }
+    return _object("v1", "PersistentVolumeClaim", name, spec)
+
+
+def template(
+    app, claims=(), script=IDLE, *, node=None, prefer=None, read_only=False, annotations=None, **spec
+):
+    """A busybox pod, labelled app=APP, that runs a script with $NODE and $POD set.
+
+    The first claim is at /data, any other at /CLAIM. The pod can run only on `node`, and goes to
+    `prefer` if it can. Other keywords are fields of the pod's spec.
+    """
+    fields = {"NODE": "spec.nodeName", "POD": "metadata.name"}
+    container = {
+        "name": "main",
+        "image": BUSYBOX,
+        "command": ["sh", "-c", script],
+        "env": [{"name": k, "valueFrom": {"fieldRef": {"fieldPath": v}}} for k, v in fields.items()],
+        "volumeMounts": [
+            {"name": name, "mountPath": f"/{name}" if n else "/data"} for n, name in enumerate(claims)
+        ],
+    }
+    volumes = [
+        {"name": name, "persistentVolumeClaim": {"claimName": name, "readOnly": read_only}} for name in claims
+    ]
+    if node:
+        spec["nodeSelector"] = {"kubernetes.io/hostname": node}
+    if prefer:
+        term = {"key": "kubernetes.io/hostname", "operator": "In", "values": [prefer]}
+        wish = {"weight": 100, "preference": {"matchExpressions": [term]}}
+        spec["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+    defaults = {"hostNetwork": True, "automountServiceAccountToken": False}
+    return {
+        "metadata": {"labels": {"app": app}, "annotations": annotations or {}},
+        "spec": {"containers": [container], "volumes": volumes, **defaults, **spec},
+    }
+
+
+def pod(name, *arguments, **options):
+    """Takes what `template` does."""
+    body = template(name, *arguments, **options)
+    return _object("v1", "Pod", name, body["spec"], **body["metadata"])
+
+
+def deployment(name, *arguments, **options):
+    """One replica of `template`."""
+    spec = {**_one_replica(name, arguments, options), "strategy": {"type": "Recreate"}}
+    return _object("apps/v1", "Deployment", name, spec)
+
+
+def stateful_set(name, *arguments, **options):
+    """One replica of `template`."""
+    spec = {**_one_replica(name, arguments, options), "serviceName": name}
+    return _object("apps/v1", "StatefulSet", name, spec)
+
+
+def _one_replica(name, arguments, options):
+    selector = {"matchLabels": {"app": name}}
+    return {"replicas": 1, "selector": selector, "template": template(name, *arguments, **options)}
+
+
+def _object(version, kind, name, spec, **metadata):
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
