@@ -141,6 +141,9 @@ class Backend(ABC, Generic[S]):
     def delete(self, volume: Volume) -> None:
         """Never force: a volume that a host holds is refused."""
 
+    def abandon(self, name: str) -> None:
+        """Remove what an unfinished create left, of a volume that find calls absent."""
+
     def grow(self, volume: Volume, size: int) -> Volume:
         """Make it at least size bytes, judging by a fresh read. Never shrink."""
         raise self.unsupported("grow a volume")

@@ -41,6 +41,7 @@ class LoopBackend(Backend[LoopSettings]):
     reuses_addresses = False
     stale_devices_revive = False
     zeroes_new_volumes = True
+    settle_time = 0
 
     def __init__(self, context: Context, settings: LoopSettings) -> None:
         super().__init__(context, settings)
@@ -84,6 +85,10 @@ class LoopBackend(Backend[LoopSettings]):
                 if alias.read_text() == volume.name:
                     alias.unlink()
             _image(self.folder, volume.name).unlink()
+
+    def abandon(self, name: str) -> None:
+        with self._lock(name):
+            _draft(_image(self.folder, name)).unlink(missing_ok=True)
 
     def grow(self, volume: Volume, size: int) -> Volume:
         with self._lock(volume.name):
@@ -235,6 +240,10 @@ def _image(folder: Path, name: str) -> Path:
     return folder / f"{name}.img"
 
 
+def _draft(image: Path) -> Path:
+    return image.with_name(f".{image.name}.new")
+
+
 def _image_names(folder: Path) -> list[str]:
     return sorted(image.stem for image in folder.glob("[!.]*.img") if image.is_file())
 
@@ -258,7 +267,7 @@ def _is_locked(image: Path) -> bool:
 @contextmanager
 def _building(image: Path) -> Iterator[Path]:
     """Yield an empty file that becomes image only once it is whole."""
-    draft = image.with_name(f".{image.name}.new")
+    draft = _draft(image)
     try:
         draft.touch(0o600)
         os.truncate(draft, 0)

@@ -1,6 +1,7 @@
 """The command line. Commands are thin: parse, call, print."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -43,8 +44,15 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands)
 @click.option("--backend", metavar="NAME", help="The backend to use, where the config has several.")
+@click.option(
+    "--kubeconfig",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Work on this cluster, not this machine.",
+)
+@click.option("--context", metavar="NAME", help="The kubeconfig's context to use.")
 @click.version_option(__version__, message="flexdriver %(version)s")
-def cli(backend: str | None) -> None:
+def cli(**_: object) -> None:
     """A FlexVolume driver that moves a dead node's volumes by itself.
 
     \b

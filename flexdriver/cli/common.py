@@ -1,10 +1,21 @@
 """What the commands share."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 import msgspec
+
+from flexdriver.config import config_path, load_config
+
+if TYPE_CHECKING:
+    from flexdriver.kube.api import Api
+    from flexdriver.operations import Operation
+
+R = TypeVar("R")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -13,6 +24,48 @@ def backend_name() -> str | None:
     """Return the value of --backend."""
     name: str | None = click.get_current_context().find_root().params.get("backend")
     return name
+
+
+def cluster_api() -> "Api":
+    """Connect to the cluster that the flags, the config or the environment name."""
+    from flexdriver.kube.api import Api
+
+    given = click.get_current_context().find_root().params
+    cluster = load_config().cluster
+    return Api(
+        given.get("kubeconfig") or (cluster.kubeconfig if cluster else None), context=given.get("context")
+    )
+
+
+def on_cluster() -> bool:
+    """Say whether a command is meant for a cluster, and not for this machine's own backends."""
+    given = click.get_current_context().find_root().params
+    if given.get("kubeconfig") or given.get("context") or "kubectl" in Path(sys.argv[0]).name:
+        return True
+    if config_path():
+        return load_config().cluster is not None
+    return bool(os.environ.get("KUBECONFIG")) or (
+        os.geteuid() != 0 and Path("~/.kube/config").expanduser().exists()
+    )
+
+
+def perform(operation: "Operation[R]", doing: str = "Working") -> R:
+    """Run an operation in the cluster's acting controller, or else here. Show progress on a terminal."""
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(doing)) as spinner:
+
+        def progress(text: str) -> None:
+            spinner.update(Text(f"{doing}: {text}"))
+
+        if on_cluster():
+            from flexdriver.operations.remote import run_in_controller
+
+            return run_in_controller(cluster_api(), operation, backend_name(), progress)
+        from flexdriver.operations.local import run_here
+
+        return run_here(operation, backend_name(), progress)
 
 
 def print_json(value: object) -> None:

@@ -93,10 +93,11 @@ class Attacher:
 
     def _find_for(self, options: Options) -> Volume:
         volume = self.storage.find(options.volume)
-        expected, actual = options.given.get("Wwn"), volume.details.get("wwn")
-        if expected and actual and expected.lower() != actual.lower():
+        expected, actual = options.given.get("Wwn"), volume.details.get("wwn", volume.id)
+        if expected and expected.lower() != actual.lower():
             raise RefusedError(
-                f"the PV {options.pv} asks for the WWN {expected}, but the volume of that name has {actual}"
+                f"the PV {options.pv} asks for the WWN {expected}, but the volume of that name is {actual}; "
+                "check that installation in the config is Ubiquity's instance name"
             )
         return volume
 

@@ -1,38 +1,37 @@
 """Gives each Node its record, and copies into it what must outlive the Node."""
 
+from contextlib import suppress
+
 from flexdriver.control.runtime import Runtime
-from flexdriver.kube.objects import Object
+from flexdriver.control.service import Service
+from flexdriver.errors import AbsentError
 from flexdriver.kube.records import NodeRecord
-from flexdriver.kube.work import WorkQueue
+
+_UBIQUITY = "ibm/ubiquity-k8s-flex"
 
 
-class Registrar:
+class Registrar(Service):
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._queue = WorkQueue("record of", self._register, workers=2)
+        super().__init__(runtime, "record of", workers=8)
+        self.follow(self.view.nodes, lambda node: [node.name])
+        self.follow(self.view.records, lambda record: [record.name])
 
-    def start(self) -> None:
-        self._runtime.view.nodes.subscribe(self._changed)
-        self._runtime.view.records.subscribe(self._changed)
-        self._runtime.leadership.on_takeover(self._review)
-        self._queue.start()
-
-    def _changed(self, old: Object | None, new: Object | None) -> None:
-        if subject := new or old:
-            self._queue.add(subject.name)
-
-    def _review(self) -> None:
-        for node in self._runtime.view.nodes.values():
-            self._queue.add(node.name)
-
-    def _register(self, name: str) -> None:
-        runtime = self._runtime
-        node, record = runtime.view.nodes.get(name), runtime.view.records.get(name)
-        if node is None or not runtime.leadership.acting:
+    def reconcile(self, key: str) -> None:
+        node, record, api = self.view.nodes.get(key), self.view.records.get(key), self.runtime.api
+        if node is None:
             return
         spec = {"providerID": node.spec.provider_id, "address": node.address}
         if record is None:
-            if runtime.api.get(NodeRecord, name) is None:
-                runtime.api.create(NodeRecord, {"metadata": {"name": name}, "spec": spec})
+            if api.get(NodeRecord, key) is None:
+                api.create(NodeRecord, {"metadata": {"name": key}, "spec": spec})
         elif (record.spec.provider_id, record.spec.address) != (node.spec.provider_id, node.address):
-            runtime.api.patch(NodeRecord, name, {"spec": spec})
+            api.patch(NodeRecord, key, {"spec": spec})
+        else:
+            self._introduce(record)
+
+    def _introduce(self, record: NodeRecord) -> None:
+        """Send a first list: it is how a node learns the locators of what Ubiquity attached."""
+        attacher = self.runtime.attachers.get(_UBIQUITY)
+        if attacher and record.status.version and attacher.site.backend not in record.spec.lists:
+            with suppress(AbsentError):  # The array has no such host.
+                attacher.clean(record.name)

@@ -29,6 +29,8 @@ class VolumeNote(Struct, frozen=True, rename="camel", omit_defaults=True):
     """ "empty" lasts only until a node may have mounted it."""
     offered_to: str = ""
     """The one host that was told that the volume is unused."""
+    for_claim: str = ""
+    """NAMESPACE/NAME of the claim that it is being made for, until it has its PV."""
 
     # Only for storage that cannot fence:
     holder: str = ""

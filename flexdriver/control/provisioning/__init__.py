@@ -1,0 +1,1 @@
+"""Volumes from claim to deletion."""

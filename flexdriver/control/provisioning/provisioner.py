@@ -1,0 +1,128 @@
+"""Makes a volume and a PV for each claim on a class of ours.
+
+The volume's note says which claim it is for until the PV exists. So if the controller dies in
+between and the claim goes meanwhile, the next one knows to delete the volume.
+"""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from flexdriver.backends.base import NewVolume, Volume
+from flexdriver.control.attacher import Attacher
+from flexdriver.control.provisioning import claims
+from flexdriver.control.runtime import Runtime
+from flexdriver.control.service import Service
+from flexdriver.control.volumes import Volumes
+from flexdriver.errors import BusyError, InputError
+from flexdriver.kube.api import ConflictError
+from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim, StorageClass
+from flexdriver.kube.records import VolumeRecord, volume_record_name
+from flexdriver.protocol import describe
+from flexdriver.units import format_size
+
+
+class Provisioner(Service):
+    """Its keys are PV names."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime, "provisioning", workers=8)
+        self._waiting = self.view.claims.index(self._wanted)
+        self._unwanted_since: dict[str, float] = {}
+        self.follow(self.view.claims, self._unbound)
+        self.follow(self.view.volume_records, _unfinished)
+        self.follow(self.view.classes, self._waiting_on)
+
+    def reconcile(self, key: str) -> None:
+        if waiting := self._waiting[key]:
+            claim = waiting[0]
+            try:
+                self._provision(claim)
+            except Exception as error:
+                self.runtime.events.warning(claim, "ProvisioningFailed", describe(error))
+                raise
+        for attacher in self.runtime.attachers.values():
+            record = self.view.volume_records.get(volume_record_name(attacher.site.backend, key))
+            if record and _unfinished(record):
+                self._settle(attacher, key, record.spec["forClaim"])
+
+    def _provision(self, claim: PersistentVolumeClaim) -> None:
+        api, name = self.runtime.api, claims.pv_name(claim)
+        if api.get(PersistentVolume, name) or not self._still_wants(claim.key, name):
+            return
+        storage_class = self.view.classes.get(claim.spec.storage_class_name)
+        if storage_class is None or storage_class.provisioner != claims.provisioner_of(claim):
+            raise InputError(
+                f"the StorageClass {claim.spec.storage_class_name!r} is gone or has changed hands"
+            )
+        selected = claim.metadata.annotations.get(claims.SELECTED_NODE, "")
+        node = self.view.nodes.get(selected)
+        if selected and node is None:
+            raise BusyError(f"the node {selected}, which the scheduler chose for the claim, does not exist")
+        order = claims.order_for(claim, storage_class, node)
+        attacher = self.runtime.attachers[storage_class.provisioner]
+        source = None
+        if order.source_claim:
+            source, fs_type = self._original(order.source_claim, storage_class, attacher)
+            order = replace(order, fs_type=fs_type)
+        new = NewVolume(name, order.size, order.parameters, order.topology, source)
+        volume = Volumes(attacher).create(new, for_claim=claim.key)
+        with suppress(ConflictError):
+            api.create(PersistentVolume, claims.pv_for(claim, storage_class, order, volume))
+        self.runtime.events.normal(
+            claim, "ProvisioningSucceeded", f"made {name} with {format_size(volume.size)}"
+        )
+        self.queue.add(name)
+
+    def _original(
+        self, claim_key: str, storage_class: StorageClass, attacher: Attacher
+    ) -> tuple[Volume, str]:
+        """Return the volume to clone, and the file system that is on it."""
+        pv = self.view.pv_of(claim_key)
+        if pv is None:
+            raise BusyError(f"the dataSource {claim_key} does not exist or is not bound yet")
+        if pv.spec.flex_volume is None or pv.driver != storage_class.provisioner:
+            raise InputError(f"the dataSource {claim_key} is not a volume of {storage_class.provisioner}")
+        return attacher.backend.find(pv.volume), pv.spec.flex_volume.fs_type
+
+    def _settle(self, attacher: Attacher, name: str, claim_key: str) -> None:
+        """Finish with a volume that was being made: it has its PV, or nobody wants it any more."""
+        note = attacher.site.note(name)
+        if note is None or not note.for_claim:
+            return
+        # The claim is read first: by the time that it is bound, the PV exists.
+        wanted = self._still_wants(claim_key, name)
+        if self.runtime.api.get(PersistentVolume, name):
+            attacher.site.change_note(name, lambda note: replace(note, for_claim=""))
+        elif not wanted:
+            # A request of a controller that died may yet make the volume.
+            since = self._unwanted_since.setdefault(name, time.monotonic())
+            if not note.id and (left := since + attacher.backend.settle_time - time.monotonic()) > 0:
+                self.queue.add(name, after=left)
+                return
+            Volumes(attacher).delete(name)
+            del self._unwanted_since[name]
+
+    def _still_wants(self, claim_key: str, name: str) -> bool:
+        namespace, _, claim_name = claim_key.partition("/")
+        claim = self.runtime.api.get(PersistentVolumeClaim, claim_name, namespace)
+        return claim is not None and name in self._wanted(claim)
+
+    def _wanted(self, claim: PersistentVolumeClaim) -> list[str]:
+        return [claims.pv_name(claim)] if claims.provisioner_of(claim) in self.runtime.attachers else []
+
+    def _unbound(self, claim: PersistentVolumeClaim) -> list[str]:
+        """Also those that are going, or were bound to another PV: their volume may be half made."""
+        name = claims.pv_name(claim)
+        return [] if claim.spec.volume_name == name else [name]
+
+    def _waiting_on(self, storage_class: StorageClass) -> Iterable[str]:
+        for claim in self.view.claims.values():
+            if claim.spec.storage_class_name == storage_class.name:
+                yield from self._wanted(claim)
+
+
+def _unfinished(record: VolumeRecord) -> list[str]:
+    return [record.spec["volume"]] if record.spec.get("forClaim") else []

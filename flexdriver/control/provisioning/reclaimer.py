@@ -1,0 +1,59 @@
+"""Deletes the volume of a provisioned PV whose claim has gone, if its policy is Delete."""
+
+from flexdriver.control.provisioning.claims import FINALIZER, is_provisioned
+from flexdriver.control.runtime import Runtime
+from flexdriver.control.service import Service
+from flexdriver.control.volumes import Volumes
+from flexdriver.errors import RefusedError
+from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim
+from flexdriver.protocol import describe
+
+
+class Reclaimer(Service):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime, "reclaiming", workers=8)
+        self.follow(self.view.pvs, lambda pv: [pv.name] if self._is_ending(pv) else [])
+
+    def reconcile(self, key: str) -> None:
+        api = self.runtime.api
+        pv = api.get(PersistentVolume, key)  # An admin may just have changed its policy.
+        if pv is None or not self._is_ending(pv) or self._is_claimed(pv):
+            return
+        claim = pv.spec.claim_ref
+        if pv.spec.persistent_volume_reclaim_policy == "Delete" and claim and claim.uid:
+            try:
+                self._delete_volume(pv)
+            except Exception as error:
+                self.runtime.events.warning(pv, "VolumeFailedDelete", describe(error))
+                raise
+            api.delete(pv)
+            pv = api.get(PersistentVolume, key)
+        if pv and pv.metadata.deletion_timestamp and FINALIZER in pv.metadata.finalizers:
+            body = {"metadata": {"uid": pv.metadata.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
+            api.patch(PersistentVolume, key, body, style="strategic")
+
+    def _is_ending(self, pv: PersistentVolume) -> bool:
+        if pv.driver not in self.runtime.attachers or not is_provisioned(pv):
+            return False
+        if pv.metadata.deletion_timestamp:
+            return pv.status.phase != "Bound"
+        return (
+            pv.status.phase in ("Released", "Failed") and pv.spec.persistent_volume_reclaim_policy == "Delete"
+        )
+
+    def _is_claimed(self, pv: PersistentVolume) -> bool:
+        wanted = pv.spec.claim_ref
+        claim = self.runtime.api.get(PersistentVolumeClaim, wanted.name, wanted.namespace) if wanted else None
+        if not (wanted and claim):
+            return False
+        return claim.spec.volume_name == pv.name or (
+            claim.metadata.uid == wanted.uid and not claim.spec.volume_name
+        )
+
+    def _delete_volume(self, pv: PersistentVolume) -> None:
+        for other in self.view.pvs_by_volume[f"{pv.driver}/{pv.volume}"]:
+            if other.name != pv.name:
+                raise RefusedError(
+                    f"the PV {other.name} uses the same volume; set this PV's policy to Retain"
+                )
+        Volumes(self.runtime.attachers[pv.driver]).delete(pv.volume)

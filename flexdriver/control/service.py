@@ -1,0 +1,51 @@
+"""The shape of the controller's reconciling loops."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from flexdriver.control.runtime import Runtime
+from flexdriver.kube.mirror import Mirror
+from flexdriver.kube.objects import Object
+from flexdriver.kube.work import WorkQueue
+
+T = TypeVar("T", bound=Object)
+
+
+class Service(ABC):
+    """Reconciles keys while this controller acts, and looks at everything again when it takes over."""
+
+    def __init__(self, runtime: Runtime, name: str, workers: int) -> None:
+        self.runtime = runtime
+        self.view = runtime.view
+        self.queue = WorkQueue(name, self._handle, workers)
+        self._sources: list[tuple[Mirror[Any], Callable[[Any], Iterable[str]]]] = []
+
+    def follow(self, mirror: Mirror[T], keys: Callable[[T], Iterable[str]]) -> None:
+        """Reconcile keys(object) whenever an object appears, changes or goes."""
+        self._sources.append((mirror, keys))
+
+        def changed(old: T | None, new: T | None) -> None:
+            if subject := new or old:
+                for key in keys(subject):
+                    self.queue.add(key)
+
+        mirror.subscribe(changed)
+
+    def start(self) -> None:
+        self.runtime.leadership.on_takeover(self._review)
+        self.queue.start()
+
+    @abstractmethod
+    def reconcile(self, key: str) -> None:
+        """Raise to be called again later."""
+
+    def _handle(self, key: str) -> None:
+        if self.runtime.leadership.acting:
+            self.reconcile(key)
+
+    def _review(self) -> None:
+        for mirror, keys in self._sources:
+            for subject in mirror.values():
+                for key in keys(subject):
+                    self.queue.add(key)

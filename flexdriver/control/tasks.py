@@ -1,0 +1,78 @@
+"""Carries out the operator's commands."""
+
+import logging
+import zlib
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from flexdriver.control.runtime import Runtime
+from flexdriver.control.service import Service
+from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError
+from flexdriver.kube.records import Task
+from flexdriver.operations import Desk, Operation, volumes  # noqa: F401 - importing registers them
+from flexdriver.protocol import describe
+
+_LIFETIME = 600
+"""Seconds after which whoever asked is taken to have gone."""
+
+log = logging.getLogger(__name__)
+
+
+class TaskRunner(Service):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime, "task", workers=8)
+        self.follow(self.view.tasks, lambda task: [task.name])
+
+    def reconcile(self, key: str) -> None:
+        api = self.runtime.api
+        task = api.get(Task, key) if self.view.tasks.get(key) else None
+        if task is None:
+            return
+        if task.status.done:
+            if _age(task) > _LIFETIME + 3 * 3600:
+                api.delete(task)
+            else:
+                self.queue.add(key, after=_LIFETIME)
+            return
+        self.runtime.leadership.check()
+        with suppress(AbsentError):  # The operator gave up.
+            self._report(task, controller=self.runtime.node)
+            try:
+                result = msgspec.json.encode(self._run(task))
+            except Exception as error:
+                log.warning("%s failed: %s", task.spec.operation, message := describe(error))
+                self._report(task, done=True, error=message)
+            else:
+                self._report(task, done=True, result=zlib.compress(result))
+
+    def _run(self, task: Task) -> object:
+        if _age(task) > _LIFETIME:
+            raise RefusedError("the command is over ten minutes old by the controller's clock; run it again")
+        kinds: dict[str, type[Operation[Any]]] = {kind.NAME: kind for kind in Operation.__subclasses__()}
+        try:
+            operation = msgspec.json.decode(task.spec.arguments, type=kinds[task.spec.operation])
+        except (KeyError, msgspec.DecodeError):
+            raise InputError(
+                f"the controller does not understand {task.spec.operation!r}; use its version of flexdriver"
+            ) from None
+
+        def progress(text: str) -> None:
+            with suppress(DriverError):
+                self._report(task, progress=text)
+
+        log.info("running %r", operation)
+        runtime = self.runtime
+        return operation.run(
+            Desk(runtime.config, runtime.attachers, task.spec.backend or None, progress, runtime)
+        )
+
+    def _report(self, task: Task, **status: object) -> None:
+        self.runtime.api.patch(Task, task.name, {"status": status}, status=True)
+
+
+def _age(task: Task) -> float:
+    now = datetime.now(UTC)
+    return (now - (task.metadata.creation_timestamp or now)).total_seconds()

@@ -1,0 +1,126 @@
+"""volume and snapshot"""
+
+from msgspec import Struct
+
+from flexdriver.backends.base import NewVolume, Snapshot, Volume
+from flexdriver.control.volumes import Volumes
+from flexdriver.errors import InputError, RefusedError
+from flexdriver.operations import Desk, Operation
+from flexdriver.units import format_size
+
+
+class VolumeRow(Struct, frozen=True):
+    backend: str
+    driver: str
+    name: str
+    id: str
+    size: int
+    holders: list[str] = []
+    """Nodes where they are known, else the storage's own names for its hosts."""
+    topology: dict[str, str] = {}
+
+
+class CreateVolume(Operation[VolumeRow], frozen=True):
+    NAME = "volume-create"
+
+    name: str
+    size: int | None = None
+    source: str | None = None
+    parameters: dict[str, str] = {}
+    topology: dict[str, str] = {}
+
+    def run(self, desk: Desk) -> VolumeRow:
+        volumes = Volumes(desk.attacher)
+        source = volumes.source(self.source) if self.source else None
+        size = self.size or (source.size if source else None)
+        if size is None:
+            raise InputError("give --size, or --from to copy a volume or a snapshot")
+        return _row(desk, volumes.create(NewVolume(self.name, size, self.parameters, self.topology, source)))
+
+
+class AdoptVolume(Operation[VolumeRow], frozen=True):
+    NAME = "volume-adopt"
+
+    reference: str
+    name: str
+
+    def run(self, desk: Desk) -> VolumeRow:
+        return _row(desk, Volumes(desk.attacher).adopt(self.reference, self.name))
+
+
+class ExpandVolume(Operation[VolumeRow], frozen=True):
+    NAME = "volume-expand"
+
+    name: str
+    size: int
+
+    def run(self, desk: Desk) -> VolumeRow:
+        before = desk.attacher.backend.find(self.name)
+        # A repeat may ask for a little less than the storage rounded up to.
+        if before.size - self.size >= min(self.size, 2**30):
+            raise RefusedError(f"the volume {self.name} has {format_size(before.size)}, and never shrinks")
+        return _row(desk, Volumes(desk.attacher).grow(self.name, self.size))
+
+
+class DeleteVolume(Operation[bool], frozen=True):
+    NAME = "volume-delete"
+
+    name: str
+
+    def run(self, desk: Desk) -> bool:
+        driver = desk.config.backend(desk.backend).driver
+        if desk.controller and (users := desk.controller.view.pvs_by_volume[f"{driver}/{self.name}"]):
+            raise RefusedError(f"the volume {self.name} belongs to the PV {users[0].name}; delete that first")
+        return Volumes(desk.attacher).delete(self.name)
+
+
+class ListVolumes(Operation[list[VolumeRow]], frozen=True):
+    NAME = "volume-list"
+
+    def run(self, desk: Desk) -> list[VolumeRow]:
+        rows = []
+        for driver, attacher in desk.chosen.items():
+            site = attacher.site
+            desk.progress(f"reading {site.backend}")
+            holders = attacher.census.take()
+            for volume in sorted(attacher.backend.volumes(), key=lambda each: each.name):
+                names = [site.claimant(each.id) or each.name for each in holders.get(volume.name, [])]
+                rows.append(
+                    VolumeRow(
+                        site.backend, driver, volume.name, volume.id, volume.size, names, volume.topology
+                    )
+                )
+        return rows
+
+
+class CreateSnapshot(Operation[Snapshot], frozen=True):
+    NAME = "snapshot-create"
+
+    volume: str
+    name: str
+
+    def run(self, desk: Desk) -> Snapshot:
+        return Volumes(desk.attacher).create_snapshot(self.volume, self.name)
+
+
+class ListSnapshots(Operation[list[Snapshot]], frozen=True):
+    NAME = "snapshot-list"
+
+    def run(self, desk: Desk) -> list[Snapshot]:
+        return sorted(desk.attacher.backend.snapshots(), key=lambda each: each.name)
+
+
+class DeleteSnapshot(Operation[bool], frozen=True):
+    NAME = "snapshot-delete"
+
+    name: str
+
+    def run(self, desk: Desk) -> bool:
+        return Volumes(desk.attacher).delete_snapshot(self.name)
+
+
+def _row(desk: Desk, volume: Volume) -> VolumeRow:
+    backend = desk.config.backend(desk.backend)
+    return VolumeRow(
+        backend.name, backend.driver, volume.name, volume.id, volume.size, topology=volume.topology
+    )
