@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import secrets
 import time
@@ -20,6 +21,8 @@ from flexdriver.units import format_duration
 
 _PAUSES = (30, 120, 480, 1800)  # After the first rejection, the second, and so on.
 _RENEW_EARLY = 60
+
+log = logging.getLogger(__name__)
 
 
 class RejectedError(RefusedError):
@@ -77,6 +80,7 @@ class Login:
         self._what = f"the login of the backend {context.name}"
         self._file = file_for(context.state_dir / "logins", f"{context.name}-{digest(url, 8)}", ".json")
         self._token: Token | None = None
+        self._unsaved: _Record | None = None
 
     def headers(self, token: Token) -> dict[str, str]:
         return {self._header: self._prefix + token.value}
@@ -86,8 +90,10 @@ class Login:
         if token := _usable(self._token, refused):
             return token
         with locked(self._file.with_suffix(".lock"), self._what):
+            # With basic authentication, each use of a refused token would count as a failed login.
+            self._token = _usable(self._token, refused)
             record = self._read()
-            token = _usable(self._token, refused) or _usable(record.token, refused)
+            token = self._token or _usable(record.token, refused)
             return self._use(token or self._attempt(record))
 
     def check(self) -> None:
@@ -137,12 +143,17 @@ class Login:
 
     def _read(self) -> _Record:
         try:
-            return msgspec.json.decode(self._file.read_bytes(), type=_Record)
+            return self._unsaved or msgspec.json.decode(self._file.read_bytes(), type=_Record)
         except (FileNotFoundError, msgspec.DecodeError):
             return _Record()
 
     def _write(self, record: _Record) -> None:
-        write_atomically(self._file, msgspec.json.encode(record))
+        try:
+            write_atomically(self._file, msgspec.json.encode(record))
+            self._unsaved = None
+        except OSError as error:  # A master's full disk must not stop a failover.
+            log.warning("cannot save %s: %s", self._file, error.strerror)
+            self._unsaved = record
 
 
 def _usable(token: Token | None, refused: Token | None) -> Token | None:

@@ -145,7 +145,7 @@ class StandIn:
         self._server = _Server((host, 0), _Handler)
         self._server.stand_in = self
         self.url = f"{'https' if tls else 'http'}://{host}:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def handle(self, request):
         raise NotImplementedError

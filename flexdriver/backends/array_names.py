@@ -1,0 +1,116 @@
+"""Which of an array's volumes are this installation's, where they have names but no tags.
+
+A volume is called u_INSTALLATION_PV, as Ubiquity called it. No PV's name holds an underscore, so the
+last one ends the installation's name, and `prod` never claims the volumes of `prod_eu`.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from flexdriver.backends.base import Context, Volume
+from flexdriver.errors import AbsentError, InputError, RefusedError, UnsupportedError
+
+_NAME = "[A-Za-z0-9][A-Za-z0-9.-]*"
+
+
+class Disk(Struct, frozen=True):
+    """A volume under the array's own name for it, whoever it belongs to."""
+
+    label: str
+    id: str
+    size: int
+    wwn: str = ""
+    array: str = ""
+
+    def is_called(self, reference: str) -> bool:
+        return reference == self.label or reference.lower() == self.id.lower()
+
+    def as_volume(self, name: str) -> Volume:
+        details = {"label": self.label, "wwn": self.wwn, "array": self.array}
+        return Volume(name, self.id, self.size, details={key: text for key, text in details.items() if text})
+
+
+class Names:
+    def __init__(self, context: Context, limit: int) -> None:
+        self._context = context
+        self._limit = limit
+
+    def label(self, *names: str, kind: str = "u") -> str:
+        """Return the array's name for something new."""
+        label = "_".join([kind, self._context.installation, *names])
+        for name in names:
+            if not re.fullmatch(_NAME, name):
+                raise InputError(
+                    f"{name[:80]!r} cannot be a name on this storage: use letters, digits, - and ."
+                )
+        if len(label) > self._limit:
+            room = self._limit - len(label) + len(names[-1])
+            raise InputError(f"the name {names[-1][:80]!r} is too long for this storage; the limit is {room}")
+        return label
+
+    def new_label(self, name: str) -> str:
+        if reference := self._context.adopted.get(name):
+            raise InputError(
+                f"backends.{self._context.name}.volumes says that {name} is {reference!r}, which the "
+                "storage does not have; correct or remove that line"
+            )
+        return self.label(name)
+
+    def parse(self, label: str, count: int = 1, kind: str = "u") -> tuple[str, ...]:
+        """Return the names that label() was given, or none if the label is not this installation's."""
+        match = re.fullmatch(re.escape(f"{kind}_{self._context.installation}") + f"_({_NAME})" * count, label)
+        return match.groups() if match else ()
+
+    def name_of(self, disk: Disk) -> str | None:
+        adopted = (name for name, reference in self._context.adopted.items() if disk.is_called(reference))
+        return next(adopted, None) or next(iter(self.parse(disk.label)), None)
+
+    def ours(self, disks: Iterable[Disk]) -> list[Volume]:
+        return [disk.as_volume(name) for disk in disks if (name := self.name_of(disk))]
+
+    def find(self, name: str, disks: Iterable[Disk]) -> Volume:
+        found = [volume for volume in self.ours(disks) if volume.name == name]
+        if len(found) > 1:
+            raise RefusedError(
+                f"two volumes answer to the name {name}, {found[0].id} and {found[1].id}; "
+                f"give one of them another name in backends.{self._context.name}.volumes"
+            )
+        if not found:
+            raise AbsentError(
+                f"the storage has no volume {name} of the installation {self._context.installation}"
+            )
+        return found[0]
+
+    def to_adopt(self, reference: str, name: str, disks: list[Disk]) -> Disk:
+        """Return the disk that may become name, or that already has."""
+        found = [disk for disk in disks if disk.is_called(reference)]
+        if not found:
+            raise AbsentError(f"the storage has no volume with the name or id {reference[:80]!r}")
+        if len(found) > 1:
+            raise InputError(f"several volumes are called {reference!r}; give its id instead")
+        disk, owner = found[0], self.name_of(found[0])
+        if owner == name:
+            return disk
+        if owner:
+            raise RefusedError(f"{reference} is already this installation's volume {owner}")
+        if other := re.fullmatch(f"u_(.+)_{_NAME}", disk.label):
+            raise RefusedError(
+                f"{disk.label} belongs to the installation {other[1]}; "
+                "if that no longer uses it, rename it on the storage first"
+            )
+        if any(self.name_of(each) == name for each in disks):
+            raise RefusedError(f"this installation already has a volume {name}; choose another name")
+        return disk
+
+    def adopt_by_table(self, reference: str, name: str, disks: list[Disk]) -> Volume:
+        disk = self.to_adopt(reference, name, disks)
+        if self.name_of(disk) != name:
+            raise UnsupportedError(
+                "this storage cannot rename a volume, so the config must say which is which: add the line "
+                f"{json.dumps(name)} = {json.dumps(disk.id)} to [backends.{self._context.name}.volumes] "
+                "on every master"
+            )
+        return disk.as_volume(name)

@@ -1,0 +1,285 @@
+"""IBM Spectrum Connect, the API behind the Ubiquity driver."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from flexdriver.backends.array_luns import (
+    ArraySettings,
+    LunNumbers,
+    access_by,
+    check_target,
+    held_elsewhere,
+    not_held,
+    portal,
+    with_login,
+)
+from flexdriver.backends.array_names import Disk, Names
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Volume
+from flexdriver.backends.http import Http, Login, RejectedError, Reply, Token, path
+from flexdriver.backends.ibm_protection import ProtectedError, means_protected
+from flexdriver.errors import AbsentError, BusyError, InputError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import GIB, round_up
+
+_MAX_LABEL = 63
+_WHAT = "Spectrum Connect"
+
+
+class ConnectSettings(ArraySettings, frozen=True, kw_only=True):
+    service: str = ""
+    transport: Literal["iscsi", "fc"] = "iscsi"
+    portals: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    """The API tells neither. Without them, nodes use the sessions or target ports that they have."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.transport == "fc":
+            if self.portals or not all(re.fullmatch("[0-9A-Fa-f]{16}", each) for each in self.targets):
+                raise ValueError(
+                    "with fc there are no portals, and targets are WWPNs of 16 hexadecimal digits"
+                )
+            return
+        if len(self.targets) not in ({1, len(self.portals)} if self.portals else {0}):
+            raise ValueError("portals and targets go together: give one target, or one for each portal")
+        for each in self.portals:
+            portal(each)
+        for each in self.targets:
+            check_target(each, "targets")
+
+
+class _Login(Struct):
+    token: Annotated[str, Meta(min_length=1)]
+
+
+class _Service(Struct):
+    id: str
+    name: str
+
+
+class _Volume(Struct):
+    name: str
+    scsi_identifier: str
+    array: str
+    logical_capacity: int
+    is_pending_deletion: bool = False
+
+    @property
+    def disk(self) -> Disk:
+        return Disk(self.name, self.scsi_identifier, self.logical_capacity, self.scsi_identifier, self.array)
+
+
+class _Host(Struct):
+    id: int
+    name: str
+    array: str
+
+
+class _Mapping(Struct):
+    volume: str
+    host: int
+    lun_number: int
+
+
+class ConnectBackend(Backend[ConnectSettings]):
+    """A machine has a host on each array, all of one name, so that name is a holder's id."""
+
+    Settings = ConnectSettings
+    parameters = frozenset({"service"})
+    lacks = frozenset({"grow", "snapshot", "clone", "alias", "adopt"})
+
+    def __init__(self, context: Context, settings: ConnectSettings) -> None:
+        super().__init__(context, settings)
+        root = settings.url.rstrip("/").removesuffix("/api/v1")
+        url, headers = f"{root}/api/v1", {"Referer": f"{root}/"}
+        self._anonymous = Http(_WHAT, url, settings, headers=headers)
+        self._login = Login(
+            context, url, ("username", "password"), self._log_in, prefix="Token ", keep_token=True
+        )
+        self._api = Http(_WHAT, url, settings, headers=headers, login=self._login)
+        self._names = Names(context, _MAX_LABEL)
+        self._luns = LunNumbers(context)
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        return self._names.find(name, self._disks())
+
+    def volumes(self) -> list[Volume]:
+        return self._names.ours(self._disks())
+
+    def create(self, new: NewVolume) -> Volume:
+        self.check_parameters(new.parameters)
+        if new.source:
+            raise self.unsupported("clone a volume")
+        # A service may span arrays, each of which would take the name once.
+        with self._luns.lock(Holder(f"new {new.name}", new.name)):
+            with suppress(AbsentError):
+                return self.find(new.name)
+            label = self._names.new_label(new.name)
+            service = self._service(new.parameters.get("service") or self.settings.service)
+            body = {
+                "service": service,
+                "name": label,
+                "size": round_up(new.size, GIB) // GIB,
+                "size_unit": "gib",
+            }
+            return self._change("POST", "volumes", body).json(_Volume).disk.as_volume(new.name)
+
+    def delete(self, volume: Volume) -> None:
+        with self._luns.lock(volume), suppress(AbsentError):
+            if holders := self.holders(volume):
+                raise held_elsewhere(volume, holders)
+            reply = self._change("DELETE", path("volumes", volume.id))
+            if reply.status == 404:
+                self._require(volume)  # A 404 alone does not prove that it is gone.
+            reply.check()
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        return self._names.adopt_by_table(reference, name, self._disks())
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        name = self.settings.hosts.get(node.name, node.name)
+        if any(host.name == name for host in self._hosts()):
+            return Host(name, name, node)
+        table = f"[backends.{self.context.name}.hosts]"
+        if node.name in self.settings.hosts:
+            raise InputError(f"{_WHAT} has no host {name!r}; correct the line for {node.name} in {table}")
+        raise AbsentError(
+            f"{_WHAT} has no host {name}; define one on the array with the node's initiators, or if it "
+            f'has another name there, add "{name}" = "THAT NAME" to {table}'
+        )
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        names = [host.name for host, _ in self._mappings(volume)]
+        if not names:
+            self._require(volume)
+        return [Holder(name, name) for name in names]
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        return {
+            volume.name: [Holder(name, name) for name in luns] for volume, luns in self._luns_by_host_name()
+        }
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        return {
+            volume.name: self._locator(volume, luns[host.id])
+            for volume, luns in self._luns_by_host_name()
+            if host.id in luns
+        }
+
+    def map(self, volume: Volume, host: Host) -> None:
+        # Spectrum Connect admits a second host, and its choice of a LUN number races with itself.
+        with self._luns.lock(volume), self._luns.lock(host):
+            holders = self.holders(volume)
+            if any(holder.id == host.id for holder in holders):
+                return
+            if holders:
+                raise held_elsewhere(volume, holders)
+            body = {"volume_id": volume.id, "host_id": self._host_on(volume.details["array"], host).id}
+            self._change("POST", "mappings", body).check()
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        for holder, lun in self._mappings(volume):
+            if holder.name == host.id:
+                return access_by(self._locator(volume, lun), self.context)
+        raise not_held(volume, host)
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        with self._luns.lock(volume):
+            for holder, _ in self._mappings(volume):
+                if holder.name == host.id:
+                    self._change("DELETE", "mappings", {"volume_id": volume.id, "host_id": holder.id}).check()
+
+    def check(self) -> list[Finding]:
+        self._login.check()
+        self.all_holders()
+        try:
+            if self.settings.service:
+                self._service(self.settings.service)
+        except InputError as error:
+            cause, _, remedy = str(error).rpartition("; ")
+            return [Finding("error", f"backend {self.context.name}", cause, remedy)]
+        return []
+
+    # The API
+
+    def _disks(self, **only: str) -> list[Disk]:
+        rows = self._api.get("volumes", list[_Volume], **only)
+        return [row.disk for row in rows if not row.is_pending_deletion]
+
+    def _require(self, volume: Volume) -> None:
+        if not any(disk.is_called(volume.id) for disk in self._disks(scsi_identifier=volume.id)):
+            raise AbsentError(f"{_WHAT} no longer has the volume {volume.name}")
+
+    def _service(self, name: str) -> str:
+        services = {service.name: service.id for service in self._api.get("services", list[_Service])}
+        if name not in services:
+            problem = f"{_WHAT} offers no storage service {name!r}" if name else "no storage service is named"
+            choices = ", ".join(sorted(services)) or "none yet: delegate one to this user's interface"
+            raise InputError(f"{problem}; set service, in the class or the config, to one of: {choices}")
+        return services[name]
+
+    def _hosts(self, **only: str) -> list[_Host]:
+        return self._api.get("hosts", list[_Host], **only)
+
+    def _host_on(self, array: str, host: Host) -> _Host:
+        found = [each for each in self._hosts(array_id=array, name=host.id) if each.name == host.id]
+        if len(found) != 1:
+            raise InputError(
+                f"the array {array} has {len(found)} hosts called {host.name}; define exactly one"
+            )
+        return found[0]
+
+    def _mappings(self, volume: Volume) -> list[tuple[_Host, int]]:
+        rows = self._api.get("mappings", list[_Mapping], volume=volume.id)
+        return [
+            (self._api.get(path("hosts", row.host), _Host), row.lun_number)
+            for row in rows
+            if row.volume.lower() == volume.id.lower()
+        ]
+
+    def _luns_by_host_name(self) -> list[tuple[Volume, dict[str, int]]]:
+        mappings = self._api.get("mappings", list[_Mapping])
+        names = {host.id: host.name for host in self._hosts()}
+        found: dict[str, tuple[Volume, dict[str, int]]] = {
+            each.id.lower(): (each, {}) for each in self.volumes()
+        }
+        for mapping in mappings:
+            if entry := found.get(mapping.volume.lower()):
+                if mapping.host not in names:
+                    raise BusyError(
+                        f"{_WHAT} maps {entry[0].name} to a host that it does not list; try again"
+                    )
+                entry[1][names[mapping.host]] = mapping.lun_number
+        return list(found.values())
+
+    def _locator(self, volume: Volume, lun: int) -> Locator:
+        settings = self.settings
+        where: dict[str, Any] = {
+            "portal": [portal(each) for each in settings.portals],
+            "target": [each.lower() if settings.transport == "fc" else each for each in settings.targets],
+            "lun": lun,
+        }
+        return with_login(
+            Locator.of(settings.transport, f"naa.{volume.id.lower()}", volume.size, **where), settings
+        )
+
+    def _change(self, method: str, target: str, body: object = None) -> Reply:
+        reply = self._api.request(method, target, json=body)
+        if not reply.ok and means_protected(reply.text):
+            raise ProtectedError(reply.text)
+        return reply
+
+    def _log_in(self, values: dict[str, str]) -> Token:
+        body = {"username": values["username"], "password": values["password"], "group": "containers"}
+        reply = self._anonymous.request("POST", "users/get-auth-token", json=body)
+        if reply.status in (400, 401, 403):
+            raise RejectedError(f"{_WHAT} rejected the login of {values['username']} (HTTP {reply.status})")
+        return Token(reply.json(_Login).token)

@@ -1,0 +1,22 @@
+"""Storage Virtualize's volume protection, which Spectrum Connect passes on in its own errors."""
+
+import re
+
+from flexdriver.errors import BusyError
+
+REMEDY = (
+    "turn it off for the pool with `chmdiskgrp -vdiskprotectionenabled no POOL`, on a pool that holds "
+    "only this cluster's volumes"
+)
+
+
+class ProtectedError(BusyError):
+    def __init__(self, said: str) -> None:
+        super().__init__(
+            "volume protection: the array keeps a volume mapped, and will not delete it, until it has been "
+            f"idle for the protection period (15 minutes by default); wait, or {REMEDY}. It said: {said}"
+        )
+
+
+def means_protected(text: str) -> bool:
+    return bool(re.search("CMMVC8478E|CMMVC8957E", text))

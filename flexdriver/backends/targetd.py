@@ -1,0 +1,252 @@
+"""Linux's LIO target, through targetd."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from flexdriver.backends.array_luns import (
+    ArraySettings,
+    LunNumbers,
+    access_by,
+    check_target,
+    held_elsewhere,
+    not_held,
+    portal,
+    read_chap,
+    with_login,
+)
+from flexdriver.backends.array_names import Disk, Names
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.targetd_api import NAME_EXISTS, NO_EXPORT, NO_VOLUME, TargetdApi
+from flexdriver.errors import AbsentError, InputError, RefusedError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import MIB, round_up
+
+_MAX_LABEL = 100  # Device-mapper's 127 must also hold the volume group, with each "-" doubled.
+_EXTENT = 4 * MIB
+
+
+class TargetdSettings(ArraySettings, frozen=True, kw_only=True):
+    pool: str
+    target: str
+    portals: Annotated[tuple[str, ...], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_target(self.target, "target")
+        for each in self.portals:
+            portal(each)
+        for initiator in self.hosts.values():
+            check_target(initiator, "hosts")
+
+
+class _Volume(Struct):
+    name: str
+    size: int
+    uuid: str
+
+
+class _Export(Struct):
+    initiator_wwn: str
+    lun: int
+    vol_name: str
+    vol_uuid: str
+    vol_size: int
+
+    @property
+    def holder(self) -> Holder:
+        return Holder(self.initiator_wwn.lower(), self.initiator_wwn)
+
+    @property
+    def disk(self) -> Disk:
+        return Disk(self.vol_name, self.vol_uuid, self.vol_size)
+
+
+class TargetdBackend(Backend[TargetdSettings]):
+    Settings = TargetdSettings
+    lacks = frozenset({"alias", "adopt"})
+
+    def __init__(self, context: Context, settings: TargetdSettings) -> None:
+        super().__init__(context, settings)
+        self._api = TargetdApi(context, settings.url, settings)
+        self._names = Names(context, _MAX_LABEL)
+        self._luns = LunNumbers(context)
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        return self._names.find(name, self._disks())
+
+    def volumes(self) -> list[Volume]:
+        return self._names.ours(self._disks())
+
+    def create(self, new: NewVolume) -> Volume:
+        self.check_parameters(new.parameters)
+        try:
+            volume = self.find(new.name)
+        except AbsentError:
+            label = self._names.new_label(new.name)
+            if new.source:
+                self._copy(new.source, label)
+            else:
+                size = round_up(new.size, _EXTENT)
+                self._api.change("vol_create", NAME_EXISTS, pool=self.settings.pool, name=label, size=size)
+            volume = self._made(label).as_volume(new.name)
+        return self.grow(volume, new.size) if new.source else volume
+
+    def delete(self, volume: Volume) -> None:
+        with self._luns.lock(volume):
+            if exports := self._exports_of(volume, self._exports()):
+                raise held_elsewhere(volume, [export.holder for export in exports])
+            self._destroy(volume)
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        with self._luns.lock(volume):
+            disk = self._disk(volume)
+            if disk.size < size:
+                self._api.change(
+                    "vol_resize", pool=self.settings.pool, name=disk.label, size=round_up(size, _EXTENT)
+                )
+                disk = self._disk(volume)
+        return disk.as_volume(volume.name)
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        return self._names.adopt_by_table(reference, name, self._disks())
+
+    # Snapshots: thin copies that are never exported.
+
+    def snapshots(self) -> list[Snapshot]:
+        named = ((self._names.parse(disk.label, 2, "s"), disk) for disk in self._disks())
+        return [Snapshot(names[1], disk.id, names[0], disk.size) for names, disk in named if names]
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        for snapshot in self.snapshots():
+            if snapshot.name == name:
+                return snapshot
+        label = self._names.label(volume.name, name, kind="s")
+        self._copy(volume, label)
+        disk = self._made(label)
+        return Snapshot(name, disk.id, volume.name, disk.size)
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        self._destroy(snapshot)
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        initiator = node.iqns[0] if node.iqns else self.settings.hosts.get(node.name)
+        if not initiator:
+            # Not AbsentError: targetd knows initiators alone, and any of them may be this node's.
+            raise InputError(
+                f"the iSCSI initiator of the node {node.name} is unknown; install open-iscsi and run the "
+                f'agent there, or add "{node.name}" = "iqn..." to [backends.{self.context.name}.hosts]'
+            )
+        return Host(initiator.lower(), initiator, node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        exports = self._exports_of(volume, self._exports())
+        if not exports:
+            self._disk(volume)
+        return list(dict.fromkeys(export.holder for export in exports))
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        exports = self._exports()
+        return {
+            volume.name: [export.holder for export in self._exports_of(volume, exports)]
+            for volume in self.volumes()
+        }
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        exports = {each.vol_uuid: each for each in self._exports() if each.holder.id == host.id}
+        # An export does not say reliably which pool it is from.
+        ours = self.volumes() if exports else []
+        return {volume.name: self._locator(exports[volume.id]) for volume in ours if volume.id in exports}
+
+    def map(self, volume: Volume, host: Host) -> None:
+        # targetd would export it to a second initiator.
+        with self._luns.lock(volume), self._luns.lock(host):
+            exports = self._exports()
+            holders = {export.holder for export in self._exports_of(volume, exports)}
+            if any(holder.id == host.id for holder in holders):
+                return
+            if holders:
+                raise held_elsewhere(volume, holders)
+            label = self._disk(volume).label
+            lun = self._luns.choose(host, [export.lun for export in exports if export.holder.id == host.id])
+            self._set_chap(host)
+            self._api.change(
+                "export_create", pool=self.settings.pool, vol=label, initiator_wwn=host.id, lun=lun
+            )
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        for export in self._exports_of(volume, self._exports()):
+            if export.holder.id == host.id:
+                self._set_chap(host)  # The secret may have been rotated since the map.
+                return access_by(self._locator(export), self.context)
+        raise not_held(volume, host)
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        # Removing a volume's last export also removes its LUN, which waits for commands in flight.
+        with self._luns.lock(host):
+            for export in self._exports_of(volume, self._exports()):
+                if export.holder.id == host.id:
+                    self._luns.freed(host, [export.lun])
+                    where = {"pool": self.settings.pool, "vol": export.vol_name}
+                    self._api.change("export_destroy", NO_EXPORT, **where, initiator_wwn=host.id)
+
+    def check(self) -> list[Finding]:
+        self._api.login.check()
+        self.all_holders()
+        if self.settings.chap:
+            read_chap(self.context)
+        return []
+
+    # The API
+
+    def _disks(self) -> list[Disk]:
+        rows = self._api.rows("vol_list", _Volume, pool=self.settings.pool)
+        return [Disk(row.name, row.uuid, row.size) for row in rows]
+
+    def _disk(self, wanted: Volume | Snapshot) -> Disk:
+        for disk in self._disks():
+            if disk.id == wanted.id:
+                return disk
+        raise AbsentError(f"targetd no longer has {wanted.name}")
+
+    def _made(self, label: str) -> Disk:
+        for disk in self._disks():
+            if disk.label == label:
+                return disk
+        raise RefusedError(
+            f"targetd made {label} outside the pool {self.settings.pool}, as it does when a thin pool is "
+            "full; remove it with lvremove and extend the pool"
+        )
+
+    def _copy(self, source: Volume | Snapshot, label: str) -> None:
+        original = self._disk(source).label
+        self._api.change("vol_copy", NAME_EXISTS, pool=self.settings.pool, vol_orig=original, vol_new=label)
+
+    def _destroy(self, doomed: Volume | Snapshot) -> None:
+        with suppress(AbsentError):
+            self._api.change("vol_destroy", NO_VOLUME, pool=self.settings.pool, name=self._disk(doomed).label)
+
+    def _exports(self) -> list[_Export]:
+        return self._api.rows("export_list", _Export)
+
+    def _exports_of(self, volume: Volume, exports: list[_Export]) -> list[_Export]:
+        return [export for export in exports if export.vol_uuid == volume.id]
+
+    def _locator(self, export: _Export) -> Locator:
+        portals = [portal(each) for each in self.settings.portals]
+        where: dict[str, Any] = {"portal": portals, "target": self.settings.target, "lun": export.lun}
+        return with_login(
+            Locator.of("iscsi", f"serial.{export.vol_uuid}", export.vol_size, **where), self.settings
+        )
+
+    def _set_chap(self, host: Host) -> None:
+        if self.settings.chap:  # targetd forgets it with the host's last export.
+            chap = read_chap(self.context)
+            login = {"in_user": chap.user, "in_pass": chap.password, "out_user": "", "out_pass": ""}
+            self._api.change("initiator_set_auth", None, initiator_wwn=host.id, **login)

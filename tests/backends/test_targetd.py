@@ -1,0 +1,82 @@
+import pytest
+
+from flexdriver.backends.base import Node
+from flexdriver.errors import InputError, RefusedError, UnreachableError
+from flexdriver.units import GIB
+from tests.backends.arrays import A, Bench, hurry
+from tests.standins import server as faults
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    hurry(monkeypatch)
+    with Bench("targetd", tmp_path) as bench:
+        yield bench
+
+
+def test_the_locator_names_the_serial_and_every_portal(bench):
+    backend, volume, host = bench.mapped()
+    locator = backend.access(volume, host).locator
+    assert locator.disk == f"iscsi:serial.{volume.id}"
+    assert (locator.all("portal"), locator.all("target")) == (
+        bench.array.storage.portals,
+        bench.array.storage.targets,
+    )
+    assert int(locator.one("lun")) == bench.array.disks["u_one_pv-a"].luns[A.iqns[0]]
+
+
+def test_a_node_is_known_by_its_initiator_or_the_table(bench):
+    with pytest.raises(InputError, match=r'"node-c" = "iqn..." to \[backends.store.hosts\]'):
+        bench.open().host(Node("node-c"))
+    backend = bench.open(hosts={"node-c": "iqn.2000-01.test:C"})
+    assert backend.host(Node("node-c")).id == "iqn.2000-01.test:c"
+    assert backend.host(Node("node-c", A.iqns)).id == A.iqns[0]
+
+
+def test_chap_is_set_before_each_export_and_follows_a_rotation(bench):
+    backend, volume, host = bench.mapped(backend=bench.open(chap=True))
+    backend.unmap(volume, host)
+    with bench.failing(faults.drop_before(), when="export_create"), pytest.raises(UnreachableError):
+        backend.map(volume, host)
+    assert bench.array.storage.chap[host.id] == ("nodes", "dummy-chap-secret")
+    backend.map(volume, host)
+    bench.set_credentials(chap_password="another-secret")
+    assert (
+        backend.access(volume, host).chap.password == bench.array.storage.chap[host.id][1] == "another-secret"
+    )
+
+
+def test_an_error_in_a_list_is_not_an_empty_list(bench):
+    backend, volume, _ = bench.mapped()
+    for answer in {"error": {"code": -110, "message": "Pool not found by udev path"}}, {"result": None}:
+        with bench.failing(faults.status(200, answer), when="export_list"), pytest.raises(UnreachableError):
+            backend.holders(volume)
+
+
+def test_a_wrong_pool_names_its_key(bench):
+    with pytest.raises(InputError, match=r"backends.store.pool: .*block_pools"):
+        bench.open(pool="typo").find("pv-a")
+
+
+def test_a_colon_in_the_password_is_explained(bench):
+    bench.set_credentials(password="with:colon")
+    with pytest.raises(InputError, match="takes no ':'"):
+        bench.open().volumes()
+
+
+def test_a_thick_pool_cannot_copy(bench):
+    bench.array.thin = False
+    with pytest.raises(RefusedError, match="need a thin pool"):
+        bench.open().create_snapshot(bench.create(), "snap")
+
+
+def test_a_clone_is_grown_to_the_size_asked_for(bench):
+    assert bench.create("pv-b", size=2 * GIB, source=bench.create()).size == 2 * GIB
+
+
+@pytest.mark.parametrize(
+    "setting", [{"portals": []}, {"portals": ["array.test"]}, {"target": "x y"}, {"hosts": {"a": "b"}}]
+)
+def test_a_wrong_setting_names_its_key(bench, setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        bench.open(**setting)
