@@ -1,0 +1,242 @@
+"""Cinder's API as a project member sees it, after the source of release 21 (Zed)."""
+
+import json
+import re
+import secrets
+import uuid
+from datetime import UTC, datetime
+
+from tests.standins.server import Response
+
+_FAULTS = {
+    400: "badRequest",
+    403: "forbidden",
+    404: "itemNotFound",
+    409: "conflictingRequest",
+    413: "overLimit",
+}
+_STATUS_BY_ATTACHMENT = {"attached": "in-use", "attaching": "attaching", "reserved": "reserved"}
+
+
+def fault(status, message):
+    return Response(status, {_FAULTS.get(status, "computeFault"): {"code": status, "message": message}})
+
+
+class Cinder:
+    """`later` runs a function after some more requests, as Cinder's workers would."""
+
+    def __init__(self, later, nova_uses):
+        self.volumes = {}
+        self.snapshots = {}
+        self.attachments = {}
+        self.messages = {}
+        self.zones = ["nova"]
+        self.page_size = 3
+        self.quota = 10_000
+        self.next_failure = None
+        self.connection = {}  # Overrides what a connect returns.
+        self._later = later
+        self._nova_uses = nova_uses
+
+    def add(self, name, size=1, **fields):
+        """Make a volume at once, as another client would have."""
+        volume = _record(name, size, "available") | {"availability_zone": self.zones[0], "encrypted": False}
+        self.volumes[volume["id"]] = volume | fields
+        return self.volumes[volume["id"]]
+
+    def attachments_of(self, volume_id):
+        return [each for each in self.attachments.values() if each["volume_id"] == volume_id]
+
+    def reserve(self, volume_id, instance=None):
+        volume = self._get(self.volumes, volume_id)
+        if volume["status"] != "available":
+            raise fault(400, f"Invalid volume: Volume {volume_id} status must be available to reserve.")
+        attachment = {"id": str(uuid.uuid4()), "volume_id": volume_id, "instance": instance}
+        attachment["connection_info"] = None
+        self.attachments[attachment["id"]] = attachment
+        self.set_status(attachment, "reserved")
+        return attachment
+
+    def set_status(self, attachment, status):
+        attachment["status"] = status
+        self.volumes[attachment["volume_id"]]["status"] = _STATUS_BY_ATTACHMENT[status]
+
+    def connect(self, attachment):
+        target = f"iqn.2010-10.org.openstack:volume-{attachment['volume_id']}"
+        portals = ["192.0.2.1:3260", "192.0.2.2:3260"]
+        attachment["connection_info"] = {
+            "driver_volume_type": "iscsi",
+            **{"target_portal": portals[0], "target_iqn": target, "target_lun": 0},
+            **{"target_portals": portals, "target_iqns": [target] * 2, "target_luns": [0, 0]},
+            **{"auth_method": "CHAP", "auth_username": "user", "auth_password": secrets.token_hex(8)},
+            **self.connection,
+        }
+        self.set_status(attachment, "attaching")
+
+    def drop(self, attachment):
+        del self.attachments[attachment["id"]]
+        self.volumes[attachment["volume_id"]]["status"] = "available"
+
+    def handle(self, request, segments):
+        body, query = request.json, request.query
+        match request.method, segments:
+            case "GET", ["volumes" | "snapshots" | "attachments" as kind, "detail"]:
+                return self._list(kind, query)
+            case "GET", ["volumes" | "snapshots" as kind, id]:
+                return Response(200, {kind[:-1]: self._view(kind, self._get(getattr(self, kind), id))})
+            case "POST", ["volumes"]:
+                return Response(202, {"volume": self._view("volumes", self._create_volume(body["volume"]))})
+            case "POST", ["snapshots"]:
+                return Response(202, {"snapshot": self._create_snapshot(body["snapshot"])})
+            case "DELETE", ["volumes" | "snapshots" as kind, id]:
+                return self._delete(getattr(self, kind), id)
+            case "POST", ["volumes", id, "action"]:
+                return self._extend(self._get(self.volumes, id), body["os-extend"]["new_size"])
+            case "POST", ["volumes", id, "metadata"]:
+                metadata = self._get(self.volumes, id)["metadata"]
+                metadata |= _valid(body["metadata"])
+                return Response(200, {"metadata": metadata})
+            case "DELETE", ["volumes", id, "metadata", key]:
+                if self._get(self.volumes, id)["metadata"].pop(key, None) is None:
+                    raise fault(404, f"Volume {id} has no metadata with key {key}.")
+                return Response(200)
+            case _, ["attachments", *rest]:
+                return self._attachment(request.method, rest, body)
+            case "GET", ["messages"]:
+                said = self.messages.get(query["resource_uuid"])
+                return Response(200, {"messages": [{"user_message": said}] if said else []})
+            case "GET", ["os-availability-zone"]:
+                return Response(200, {"availabilityZoneInfo": [{"zoneName": zone} for zone in self.zones]})
+        return Response(404, b"404 Not Found\n\nThe resource could not be found.")
+
+    def _attachment(self, method, rest, body):
+        if not rest:
+            asked = body["attachment"]
+            return Response(
+                200, {"attachment": self.reserve(asked["volume_uuid"], asked.get("instance_uuid"))}
+            )
+        attachment = self._get(self.attachments, rest[0])
+        if method == "PUT":
+            assert {"initiator", "host", "multipath"} <= body["attachment"]["connector"].keys()
+            self.connect(attachment)
+            return Response(200, {"attachment": attachment})
+        if method == "POST":
+            assert "os-complete" in body
+            self.set_status(attachment, "attached")
+            return Response(204)
+        if attachment["connection_info"] and self._nova_uses(attachment):
+            raise fault(409, "Detach volume from instance using the Compute API")
+        self.drop(attachment)
+        return Response(200, {"attachments": []})
+
+    def _get(self, table, id):
+        if id not in table:
+            raise fault(404, f"Resource {id} could not be found.")
+        return table[id]
+
+    def _view(self, kind, record):
+        if kind != "volumes":
+            return record
+        finished = [
+            {
+                "id": record["id"],
+                "attachment_id": each["id"],
+                "server_id": each["instance"],
+                "host_name": None,
+            }
+            for each in self.attachments_of(record["id"])
+            if each["status"] == "attached"
+        ]
+        return record | {"attachments": finished}
+
+    def _list(self, kind, query):
+        records = list(reversed(getattr(self, kind).values()))
+        if marker := query.get("marker"):
+            records = records[records.index(self._get(getattr(self, kind), marker)) + 1 :]
+        wanted = {(key, value.lower()) for key, value in json.loads(query.get("metadata", "{}")).items()}
+        records = [
+            each
+            for each in records
+            if wanted <= {(key, value.lower()) for key, value in each.get("metadata", {}).items()}
+            and all(each[key] == query[key] for key in ("name", "volume_id") if key in query)
+        ]
+        page = {kind: [self._view(kind, each) for each in records[: self.page_size]]}
+        if len(records) >= self.page_size and kind != "attachments":
+            page[f"{kind}_links"] = [{"rel": "next", "href": "http://cinder.invalid/next"}]
+        return Response(200, page)
+
+    def _create_volume(self, body):
+        source = {}
+        for key, table in (("source_volid", self.volumes), ("snapshot_id", self.snapshots)):
+            if key in body:
+                source = self._get(table, body[key])
+        zone = body.get("availability_zone", source.get("availability_zone", self.zones[0]))
+        if zone not in self.zones:
+            raise fault(400, f"Availability zone '{zone}' is invalid.")
+        if zone != source.get("availability_zone", zone):
+            raise fault(
+                400, "Invalid input received: Volume must be in the same availability zone as the source"
+            )
+        if body["size"] < source.get("size", 1):
+            raise fault(400, "Invalid input received: Volume size cannot be smaller than the source's.")
+        if body.get("volume_type", "fast") not in ("fast", "encrypted"):
+            raise fault(404, f"Volume type with name {body['volume_type']} could not be found.")
+        if body["size"] + sum(each["size"] for each in self.volumes.values()) > self.quota:
+            raise fault(
+                413, "VolumeSizeExceedsAvailableQuota: Requested volume exceeds allowed gigabytes quota."
+            )
+        volume = self.add(
+            body["name"], body["size"], metadata=_valid(body["metadata"]), availability_zone=zone
+        )
+        volume |= {key: body.get(key) for key in ("source_volid", "snapshot_id")}
+        volume["encrypted"] = body.get("volume_type") == "encrypted"
+        return self._work(volume, "creating", "error", lambda: volume.update(status="available"))
+
+    def _create_snapshot(self, body):
+        volume = self._get(self.volumes, body["volume_id"])
+        if volume["status"] not in (("available", "in-use") if body.get("force") else ("available",)):
+            raise fault(400, f"Invalid volume: Volume {volume['id']} status must be available.")
+        snapshot = _record(body["name"], volume["size"], "creating")
+        snapshot |= {"volume_id": volume["id"], "metadata": _valid(body["metadata"])}
+        self.snapshots[snapshot["id"]] = snapshot
+        return self._work(snapshot, "creating", "error", lambda: snapshot.update(status="available"))
+
+    def _delete(self, table, id):
+        record = self._get(table, id)
+        has_snapshots = any(each["volume_id"] == id for each in self.snapshots.values())
+        if has_snapshots or record["status"] not in ("available", "error", "error_extending"):
+            raise fault(
+                400, "Invalid volume: Volume status must be available or error and must not be attached."
+            )
+        self._work(record, "deleting", "error_deleting", lambda: table.pop(id))
+        return Response(202)
+
+    def _extend(self, volume, size):
+        before = volume["status"]
+        if size <= volume["size"] or before not in ("available", "in-use"):
+            raise fault(400, "Invalid input received: New size for extend must be greater than current size.")
+        self._work(volume, "extending", "error_extending", lambda: volume.update(size=size, status=before))
+        return Response(202)
+
+    def _work(self, record, during, failed, finish):
+        record["status"] = during
+        if failure := self.next_failure:
+            self.next_failure = None
+            self.messages[record["id"]] = failure
+            self._later(lambda: record.update(status=failed))
+        else:
+            self._later(finish)
+        return record
+
+
+def _record(name, size, status):
+    now = datetime.now(UTC).replace(tzinfo=None).isoformat()
+    fields = {"name": name, "size": size, "status": status, "metadata": {}, "created_at": now}
+    return {"id": str(uuid.uuid4()), **fields}
+
+
+def _valid(metadata):
+    for key, value in metadata.items():
+        if not re.fullmatch("[a-zA-Z0-9-_:. ]{1,255}", key) or len(value) > 255:
+            raise fault(400, "Invalid input for field/attribute metadata.")
+    return metadata
