@@ -1,5 +1,6 @@
 """The first Python that runs in the bundle."""
 
+import gc
 import os
 import sys
 import zipimport
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 BUNDLE = os.path.dirname(sys.argv[0])
+# Each is a short process that a starting or stopping pod waits for.
+NODE_CALLS = ("waitforattach", "mountdevice", "mount", "unmount", "unmountdevice")
 
 
 class ZippedPackages:
@@ -23,6 +26,20 @@ class ZippedPackages:
         return zipimport.zipimporter(archive).find_spec(name) if os.path.isfile(archive) else None
 
 
+def run_node_call(arguments: list[str]) -> None:
+    """Answer a call-out without the work that only pays off in a long process."""
+    gc.disable()
+    # On this Python msgspec finds all it needs in typing, and typing_extensions is a fifth of start-up.
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    import msgspec  # noqa: F401
+
+    del sys.modules["typing_extensions"]
+    from flexdriver import callouts
+
+    # The reply and the log are written by then; freeing every object is left to the kernel.
+    os._exit(callouts.main(arguments))
+
+
 def run() -> None:
     """Run flexdriver's command line."""
     sys.meta_path.append(ZippedPackages())
@@ -30,6 +47,8 @@ def run() -> None:
     if not os.path.isdir("/usr/lib/ssl/certs"):
         os.environ.setdefault("SSL_CERT_FILE", os.path.join(BUNDLE, "site/certifi/cacert.pem"))
     sys.argv[0] = "flexdriver"
+    if sys.argv[1:] and sys.argv[1] in NODE_CALLS and "--help" not in sys.argv:
+        run_node_call(sys.argv[1:])
 
     from flexdriver.__main__ import main
 

@@ -84,7 +84,7 @@ class Machine:
     """A plugin directory, a config and a state directory below one folder."""
 
     def __init__(self, root):
-        root.mkdir(exist_ok=True)
+        (root / "volumes").mkdir(parents=True)
         self.root = root
         self.plugins = root / "plugins"
         self.folder = self.plugins / "flexdriver~local"
@@ -105,7 +105,6 @@ class Machine:
         return succeed(*self.install_command(bundle, *flags))
 
     def add_volume(self, name):
-        (self.root / "volumes").mkdir(exist_ok=True)
         with (self.root / f"volumes/{name}.img").open("wb") as image:
             image.truncate(2**25)
 

@@ -113,3 +113,8 @@ def test_the_builder_names_what_is_wrong(tmp_path, flags, cause):
     assert done.returncode != 0
     assert cause in done.stdout
     assert not (tmp_path / "out").exists()
+
+
+def test_selftest_passes_from_the_installed_bundle(machine, v1, loop_folder):
+    machine.install(v1)
+    assert "passed" in succeed(machine.driver, "selftest")

@@ -1,0 +1,118 @@
+"""What a call-out costs, and the bundle's size. Needs root, go and jq.
+
+Each pair of contestants takes turns, so that a change in the machine's load hits both.
+"""
+
+import ctypes
+import os
+import resource
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.packaging.bare_master import NODE, running_controller
+from tests.packaging.bundles import PROJECT, Machine, build, call, clean_environment, options, succeed
+
+BASELINES = Path(__file__).with_name("baselines")
+OPTIONS = options("data")
+ROUNDS = 30
+CALLS_PER_ROUND = 50
+
+
+def report(title, ours, baseline, baseline_name):
+    ratio = statistics.median(a / b for a, b in zip(ours, baseline, strict=True))
+    ours_ms, baseline_ms = statistics.median(ours) * 1000, statistics.median(baseline) * 1000
+    print(
+        f"{title}: {ours_ms:.2f} ms against {baseline_ms:.2f} ms for {baseline_name}; "
+        f"ratio {ratio:.2f} (target: at most 1.0; medians of {len(ours)} rounds)"
+    )
+
+
+def cpu_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def cpu_of_process(pid):
+    """Seconds of CPU time in all its threads, ended ones too. /proc counts only in ticks."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
+
+
+def cpu_per_isattached(program):
+    before = cpu_of_children()
+    for _ in range(CALLS_PER_ROUND):
+        assert call(program, "isattached", OPTIONS, NODE)["attached"]
+    return (cpu_of_children() - before) / CALLS_PER_ROUND
+
+
+@contextmanager
+def attached(machine, node):
+    """Yield the locator of a new volume."""
+    machine.add_volume("data")
+    reply = call(machine.driver, "attach", OPTIONS, node)
+    assert "device" in reply, reply
+    try:
+        yield reply["device"]
+    finally:
+        call(machine.driver, "detach", "data", node)
+
+
+def measure_isattached(machine, bundle):
+    go_program = machine.root / "print_reply"
+    succeed("go", "build", "-o", go_program, BASELINES / "print_reply.go")
+    ours, shares, baseline = [], [], []
+    with running_controller(machine, bundle) as controller, attached(machine, NODE):
+        for _ in range(ROUNDS):
+            before = cpu_of_process(controller.pid)
+            launcher = cpu_per_isattached(machine.driver)
+            shares.append((cpu_of_process(controller.pid) - before) / CALLS_PER_ROUND)
+            ours.append(launcher + shares[-1])
+            baseline.append(cpu_per_isattached(go_program))
+    report("isattached, CPU time", ours, baseline, "Go")
+    print(f"  the controller's share: {statistics.median(shares) * 1000:.2f} ms")
+
+
+def time_to_mount(driver, device, root):
+    """Return the wall time of waitforattach, mountdevice and mount, and the device that they used."""
+    staging, pod = root / "mounts/data", root / "pods/uid/data"
+    environment = clean_environment(STAGING_ROOT=staging.parent)
+    try:
+        started = time.perf_counter()
+        device = call(driver, "waitforattach", device, OPTIONS, env=environment)["device"]
+        call(driver, "mountdevice", staging, device, OPTIONS, env=environment)
+        call(driver, "mount", pod, OPTIONS, env=environment)
+        elapsed = time.perf_counter() - started
+        assert pod.is_mount()
+    finally:
+        call(driver, "unmount", pod)
+        call(driver, "unmountdevice", staging)
+    return elapsed, device
+
+
+def measure_mounting(machine):
+    ours, baseline = [], []
+    with attached(machine, os.uname().nodename) as locator:
+        _, device = time_to_mount(machine.driver, locator, machine.root)  # Formats the volume.
+        for _ in range(ROUNDS):
+            ours.append(time_to_mount(machine.driver, locator, machine.root)[0])
+            baseline.append(time_to_mount(BASELINES / "bash_driver.sh", device, machine.root)[0])
+    report("waitforattach + mountdevice + mount, wall time", ours, baseline, "bash and jq")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = build(PROJECT, Path(scratch, "bundle"))
+        node = Machine(Path(scratch, "node"))
+        node.install(bundle)
+        size = int(succeed("du", "--summarize", "--block-size=1", node.folder).split()[0])
+        print(f"the installed driver, on disk: {size / 2**20:.1f} MiB (target: under 40)")
+        measure_mounting(node)
+        measure_isattached(Machine(Path(scratch, "master")), bundle)
+
+
+if __name__ == "__main__":
+    main()
