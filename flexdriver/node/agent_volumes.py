@@ -39,7 +39,7 @@ def survey(state_dir: Path) -> dict[str, tuple[NodeVolume, ...]]:
 class Upkeep:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
-        self._queue = WorkQueue("upkeep of", self._tend, _WORKERS)
+        self._queue = WorkQueue("upkeep of", lambda path: tend(StateFile(state_dir, Path(path))), _WORKERS)
 
     def start(self) -> None:
         self._queue.start()
@@ -49,20 +49,21 @@ class Upkeep:
             if state.phase == "cut" or (paths_too and state.phase == "connected"):
                 self._queue.add(str(file.path))
 
-    def _tend(self, path: str) -> None:
-        file = StateFile(self._state_dir, Path(path))
-        if not _needs_work(file, file.read()):
-            return
-        with ExitStack() as held:
-            try:
-                held.enter_context(file.lock(seconds=0))
-            except BusyError:
-                return  # A call-out is at work on it. The next review comes back.
-            state = file.read()
-            if state and state.phase == "cut":
-                finish_if_unused(file, state)
-            elif state and _needs_work(file, state):
-                file.transport(state).restore_paths(permission_to_log_in(file, state))
+
+def tend(file: StateFile) -> None:
+    """Go on removing a volume that was cut, or restore the missing paths of one that is mounted."""
+    if not _needs_work(file, file.read()):
+        return
+    with ExitStack() as held:
+        try:
+            held.enter_context(file.lock(seconds=0))
+        except BusyError:
+            return  # A call-out is at work on it. The next review comes back.
+        state = file.read()
+        if state and state.phase == "cut":
+            finish_if_unused(file, state)
+        elif state and _needs_work(file, state):
+            file.transport(state).restore_paths(permission_to_log_in(file, state))
 
 
 def _needs_work(file: StateFile, state: VolumeState | None) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from flexdriver.config import BackendConfig, Config
 from flexdriver.errors import DriverError, RefusedError
-from flexdriver.node import filesystem, fs_options, mountinfo, mounts
+from flexdriver.node import filesystem, fs_options, mountinfo, mounts, ubiquity
 from flexdriver.node import staging as stages
 from flexdriver.node.connect import clear_dead_mounts, connect, given_locator
 from flexdriver.node.state import StateFile, VolumeState, readable_states
@@ -25,7 +25,7 @@ def wait_for_attach(config: Config, backend: BackendConfig, device: str, options
     locator = given_locator(config, device)
     file = StateFile.of(config.state_dir, backend.name, options.pv)
     with file.lock():
-        return connect(file, options, locator)[1]
+        return connect(file, options, locator or ubiquity.listed_locator(file, options))[1]
 
 
 def mount_device(
@@ -41,7 +41,7 @@ def mount_device(
                 path = Path(device)
                 file.transport(state).verify(path)
             else:
-                state, path = connect(file, options, locator)
+                state, path = connect(file, options, locator or ubiquity.listed_locator(file, options))
             stages.stage(file, state, path, mountinfo.canonical(staging), options)
         except Exception:
             _release_if_unmounted(file)
@@ -68,6 +68,7 @@ def mount(config: Config, backend: BackendConfig, target: Path, options: Options
         state, staged, device = stages.find_staged(file, options.pv)
         if str(target) == staged.path:
             raise RefusedError(f"{target} is where {options.pv} is staged; give the pod's own folder")
+        ubiquity.drop_link(target)
         clear_dead_mounts(target, device, file.transport(state).device_numbers())
         if staged.read_only and not read_only:
             # The first pod's claim decided how it was staged.
@@ -77,7 +78,9 @@ def mount(config: Config, backend: BackendConfig, target: Path, options: Options
 
 
 def unmount(config: Config, target: Path) -> None:
-    mounts.unmount(mountinfo.canonical(target))
+    target = mountinfo.canonical(target)
+    ubiquity.unmount(config, target)
+    mounts.unmount(target)
 
 
 def unmount_device(config: Config, staging: Path) -> None:

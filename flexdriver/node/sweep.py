@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flexdriver.errors import BusyError, DriverError
 from flexdriver.locator import Locator
-from flexdriver.node import logins, mountinfo, mounts
+from flexdriver.node import logins, mountinfo, mounts, ubiquity
 from flexdriver.node.state import StateFile, VolumeState, state_files
 from flexdriver.protocol import describe
 
@@ -38,6 +38,10 @@ def sweep(state_dir: Path, backend: str, listed: list[Locator]) -> None:
         thread.start()
     for thread in threads:
         thread.join()
+    try:
+        ubiquity.sweep(state_dir, backend, listed)
+    except Exception as error:
+        failures.append(f"Ubiquity's mounts: {describe(error)}")
     logins.forget_others(state_dir, backend, disks)
     if failures:
         raise DriverError(f"cannot cut off stale devices on this node: {'; '.join(sorted(failures))}")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from flexdriver.errors import DriverError
 from flexdriver.node import mountinfo
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+seeded = settings(derandomize=True, max_examples=300)
 awkward = st.sampled_from([b" ", b"\n", b"\r", b"\t", b"\\", b"\\040", b" - ", b"\xff", b",", b"a"])
 texts = st.lists(awkward | st.binary(min_size=1, max_size=3), min_size=1, max_size=6).map(b"".join)
 tags = st.lists(st.sampled_from([b"shared:1", b"master:2", b"propagate_from:3", b"unbindable"]), max_size=3)

@@ -32,6 +32,7 @@ def test_data_outlives_its_mounts_and_every_call_can_be_repeated(machine, fs_typ
     assert (volume.mount() / "file").read_text() == "kept"
     assert [mount.fs_type for mount in machine.mounts()] == [fs_type, fs_type]
     assert sweep.attached(machine.state_dir) == ["data"]
+    assert "WARNING" not in machine.log.read_text()
     volume.down()
     volume.down()
     assert machine.mounts() == sweep.attached(machine.state_dir) == []

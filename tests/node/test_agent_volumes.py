@@ -1,0 +1,44 @@
+"""When the agent restores paths. A loop device stands in for a map that lacks one."""
+
+import pytest
+
+from flexdriver.errors import UnreachableError
+from flexdriver.locator import Chap, Locator
+from flexdriver.node.agent_volumes import tend
+from flexdriver.node.logins import save_chap
+from flexdriver.node.loop import LoopTransport
+from flexdriver.node.state import StateFile
+
+
+@pytest.fixture
+def restored(monkeypatch):
+    logins = []
+    monkeypatch.setattr(LoopTransport, "lacks_paths", lambda self: True)
+    monkeypatch.setattr(LoopTransport, "restore_paths", lambda self, chap: logins.append(chap))
+    return logins
+
+
+@pytest.fixture
+def file(machine):
+    return StateFile.of(machine.state_dir, "local", "data")
+
+
+def test_paths_are_restored_only_for_a_mounted_volume_that_no_call_is_using(machine, file, restored):
+    volume, chap = machine.volume().attach("&chap=1"), Chap("user", "dummy-password")
+    save_chap(machine.state_dir, "local", Locator.parse(volume.locator).disk, chap)
+    volume.connect()
+    tend(file)
+    volume.stage()
+    with file.lock():
+        tend(file)
+    assert restored == []
+    tend(file)
+    assert restored == [chap]
+
+
+def test_no_path_is_restored_without_an_answer_about_the_holder(machine, file, restored):
+    volume = machine.volume().attach().connect().stage()
+    file.write(file.read(), locator=f"{volume.locator}&ask=1")
+    with pytest.raises(UnreachableError, match="did not say who holds it"):
+        tend(file)
+    assert restored == []
