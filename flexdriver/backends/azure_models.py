@@ -1,0 +1,152 @@
+"""The parts of Azure's resources that flexdriver reads."""
+
+import re
+from typing import Generic, TypeVar
+
+from msgspec import Struct, field
+
+T = TypeVar("T")
+
+
+def machine_id(resource_id: str) -> str:
+    """Return one spelling of a VM's id.
+
+    Azure ignores case, and a disk's managedBy calls a scale set's instance 3 SET_3.
+    """
+    return re.sub(r"(/virtualmachinescalesets/[^/]+/virtualmachines/)[^/]*_", r"\1", resource_id.lower())
+
+
+def machine_name(resource_id: str) -> str:
+    """Return NAME, or SET_3."""
+    return "_".join(machine_id(resource_id).split("/")[8::2])
+
+
+class Problem(Struct):
+    code: str = ""
+    message: str = ""
+    details: list["Problem"] = []
+
+
+class Outcome(Struct):
+    """The body of an error, or of a polled operation."""
+
+    status: str = ""
+    error: Problem | None = None
+
+
+class Page(Struct, Generic[T], rename="camel"):
+    value: list[T]
+    next_link: str | None = None
+
+
+class DiskProperties(Struct, rename="camel"):
+    provisioning_state: str
+    size_gib: int = field(name="diskSizeGB", default=0)
+    max_shares: int = 1
+    completion_percent: float = 100
+    owned_since: str = field(name="LastOwnershipUpdateTime", default="")
+
+
+class Disk(Struct, rename="camel"):
+    """A managed disk, or a snapshot."""
+
+    id: str
+    name: str
+    location: str
+    properties: DiskProperties
+    tags: dict[str, str] = {}
+    zones: list[str] = []
+    managed_by: str | None = None
+    managed_by_extended: list[str] = []
+
+    @property
+    def state(self) -> str:
+        return self.properties.provisioning_state
+
+    @property
+    def machines(self) -> set[str]:
+        return {machine_id(each) for each in (self.managed_by, *self.managed_by_extended) if each}
+
+
+class Reference(Struct):
+    id: str = ""
+
+
+class DataDisk(Struct, rename="camel"):
+    lun: int
+    name: str = ""
+    managed_disk: Reference | None = None
+    to_be_detached: bool = False
+
+    @property
+    def disk_id(self) -> str:
+        return self.managed_disk.id.lower() if self.managed_disk else ""
+
+
+class OsDisk(Struct):
+    vhd: dict[str, str] | None = None
+
+
+class StorageProfile(Struct, rename="camel"):
+    os_disk: OsDisk
+    data_disks: list[DataDisk] = []
+
+
+class Status(Struct):
+    code: str = ""
+    message: str = ""
+
+
+class View(Struct):
+    """The instance view of a VM, or of one of its disks."""
+
+    name: str = ""
+    statuses: list[Status] = []
+    disks: list["View"] = []
+
+    def says(self, start: str) -> bool:
+        return any(status.code.lower().startswith(start.lower()) for status in self.statuses)
+
+
+class MachineProperties(Struct, rename="camel"):
+    provisioning_state: str
+    storage_profile: StorageProfile
+    instance_view: View = field(default_factory=View)
+
+
+class Machine(Struct):
+    properties: MachineProperties
+    zones: list[str] = []
+
+    @property
+    def is_changing(self) -> bool:
+        return self.properties.provisioning_state not in ("Succeeded", "Failed", "Canceled")
+
+    @property
+    def data_disks(self) -> list[DataDisk]:
+        return self.properties.storage_profile.data_disks
+
+    @property
+    def luns(self) -> dict[str, int]:
+        return {each.disk_id: each.lun for each in self.data_disks}
+
+    def entry(self, disk_id: str) -> DataDisk | None:
+        return next((each for each in self.data_disks if each.disk_id == disk_id), None)
+
+    def state_of(self, disk_id: str) -> str:
+        """Return absent, detaching, failed, attaching or attached.
+
+        The VM lists a disk from the moment that it is asked for, and also after the attach has failed.
+        """
+        entry = self.entry(disk_id)
+        if not entry:
+            return "absent"
+        if entry.to_be_detached:
+            return "detaching"
+        views = self.properties.instance_view.disks
+        view = next((each for each in views if each.name.lower() == entry.name.lower()), View())
+        if view.says("ProvisioningState/failed"):
+            return "failed"
+        return (
+            "attaching" if self.is_changing and not view.says("ProvisioningState/succeeded") else "attached"
+        )

@@ -1,0 +1,241 @@
+"""The EC2 API: credentials, retries, paging, and its failures as flexdriver's."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+from tenacity import Retrying, retry_if_exception_type, stop_before_delay, wait_random_exponential
+
+from flexdriver.backends.cloud import missing_extra
+from flexdriver.credentials import Credentials
+from flexdriver.errors import BusyError, DriverError, RefusedError, ThrottledError, UnreachableError
+from flexdriver.units import Duration
+
+T = TypeVar("T")
+
+_MAX_PAGES = 1000
+_THROTTLED = {"RequestLimitExceeded", "Throttling", "ThrottlingException", "RequestThrottled"}
+_BAD_CREDENTIALS = {
+    "AuthFailure",
+    "ExpiredToken",
+    "InvalidClientTokenId",
+    "RequestExpired",
+    "SignatureDoesNotMatch",
+}
+_PASSING = {
+    "ConcurrentSnapshotLimitExceeded",
+    "IncorrectInstanceState",
+    "IncorrectModificationState",
+    "InsufficientVolumeCapacity",
+    "SnapshotCreationPerVolumeRateExceeded",
+}
+_REMEDIES = {
+    "AttachmentLimitExceeded": "the instance has too many volumes: move a pod, or use a larger type",
+    "InvalidVolume.ZoneMismatch": "a volume attaches only in its own zone: give the PV a node affinity",
+    "UnauthorizedOperation": "add this action to the controller's IAM policy",
+    "VolumeLimitExceeded": "delete volumes, or raise the account's EBS quota",
+}
+
+
+class Settings(Struct, frozen=True):
+    region: Annotated[str, Meta(pattern=r"^[a-z0-9]+(-[a-z0-9]+)+\Z")]
+    zone: str = ""
+    """For new volumes that neither a node nor their class places."""
+    endpoint: Annotated[str, Meta(pattern=r"^(https?://\S+)?\Z")] = ""
+    force_detach: bool = True
+    timeout: Duration = Duration(90)
+    """How long an attach, a detach or a creation may take before it counts as stuck."""
+    retry_time: Duration = Duration(20)
+    read_lag: Duration = Duration(15)
+    """How long a read that contradicts a change is doubted."""
+    poll_interval: Duration = Duration(1)
+
+
+class Tagged(Struct, rename="pascal", kw_only=True):
+    tags: list[dict[str, str]] = []
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {tag["Key"]: tag.get("Value", "") for tag in self.tags}
+
+
+class Attachment(Struct, rename="pascal"):
+    state: str
+    instance_id: str = "an AWS service"
+    device: str = ""
+
+
+class Ec2Volume(Tagged, kw_only=True):
+    id: str = field(name="VolumeId")
+    size: int
+    state: str
+    availability_zone: str
+    attachments: list[Attachment] = []
+    multi_attach_enabled: bool = False
+
+    @property
+    def is_gone(self) -> bool:
+        return self.state in ("deleting", "deleted")
+
+    @property
+    def held(self) -> dict[str, Attachment]:
+        """By instance. One that is attaching, detaching or busy can write too."""
+        return {each.instance_id: each for each in self.attachments if each.state != "detached"}
+
+
+class Ec2Snapshot(Tagged, kw_only=True):
+    id: str = field(name="SnapshotId")
+    state: str
+    volume_size: int
+    volume_id: str = ""
+    progress: str = ""
+    state_message: str = ""
+
+    @property
+    def is_gone(self) -> bool:
+        """In the Recycle Bin."""
+        return self.state == "recoverable"
+
+
+class Modification(Struct, rename="pascal"):
+    modification_state: str
+    target_size: int
+    status_message: str = ""
+
+
+class Instance(Struct, rename="pascal"):
+    instance_id: str
+    state: dict[str, Any]
+    state_reason: dict[str, str] = {}
+    block_device_mappings: list[dict[str, Any]] = []
+
+
+class Reservation(Struct, rename="pascal"):
+    instances: list[Instance]
+
+
+class Ec2Error(RefusedError):
+    """EC2 answered with an error that trying again will not mend."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Ec2:
+    def __init__(self, settings: Settings, credentials: Credentials) -> None:
+        self.settings = settings
+        self._credentials = credentials
+        self._lock = threading.Lock()
+        self._session: Any = None
+        self._client: Any = None
+
+    def call(self, action: str, *, repeatable: bool = True, **arguments: object) -> dict[str, Any]:
+        """Send a request. One that is not repeatable is sent again only if EC2 turned it away."""
+        passing = (ThrottledError, UnreachableError) if repeatable else (ThrottledError,)
+        retrying = Retrying(
+            retry=retry_if_exception_type(passing),
+            wait=wait_random_exponential(self.settings.poll_interval / 2, max=8),
+            stop=stop_before_delay(self.settings.retry_time),
+            reraise=True,
+        )
+        try:
+            return retrying(self._send, action, arguments)
+        except Ec2Error as error:
+            if error.code not in _BAD_CREDENTIALS:
+                raise
+        self._client = None  # They may have been rotated.
+        return retrying(self._send, action, arguments)
+
+    def describe(self, action: str, key: str, kind: type[T], **arguments: object) -> Iterator[T]:
+        """Yield the items of every page. A page may be empty and still have a successor."""
+        for _ in range(_MAX_PAGES):
+            page = self.call(action, repeatable=True, **arguments)
+            try:
+                yield from msgspec.convert(page.get(key), list[kind])  # type: ignore[valid-type]
+            except msgspec.ValidationError as error:
+                # botocore reads any well-formed XML under a 200 as an empty success.
+                raise UnreachableError(f"EC2's answer to {action} has no usable {key}: {error}") from None
+            if not page.get("NextToken"):
+                return
+            arguments["NextToken"] = page["NextToken"]
+        raise UnreachableError(f"EC2's answer to {action} has more than {_MAX_PAGES} pages")
+
+    def _send(self, action: str, arguments: dict[str, object]) -> dict[str, Any]:
+        client = self._connected()
+        from botocore import exceptions, parsers, xform_name
+
+        try:
+            reply: dict[str, Any] = getattr(client, xform_name(action))(**arguments)
+        except exceptions.ClientError as error:
+            raise self._explained(action, error.response) from None
+        except (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError) as error:
+            self._client = self._session = None
+            raise RefusedError(
+                f"no AWS credentials: {error}; set credentials_secret or give the controller an IAM role"
+            ) from None
+        except (exceptions.BotoCoreError, parsers.ResponseParserError) as error:
+            raise UnreachableError(f"EC2 did not answer {action}: {str(error)[:300]}") from None
+        return reply
+
+    def _explained(self, action: str, response: dict[str, Any]) -> DriverError:
+        error, status = response.get("Error", {}), response["ResponseMetadata"]["HTTPStatusCode"]
+        code = error.get("Code") or f"HTTP {status}"
+        message = f"EC2 answered {action} with {code}: {(error.get('Message') or '')[:300].rstrip('.')}"
+        if code in _THROTTLED or status == 429:
+            return ThrottledError(f"{message}; the account's request rate is used up, so try again later")
+        if code in _PASSING:
+            return BusyError(message)
+        if status >= 500:
+            return UnreachableError(message)
+        if code in _BAD_CREDENTIALS:
+            source = self._credentials.source if self._credentials.configured else "the IAM role"
+            message += f"; check the credentials from {source}, and this machine's clock"
+        elif code in _REMEDIES:
+            message += f"; {_REMEDIES[code]}"
+        return Ec2Error(code, message)
+
+    def _connected(self) -> Any:
+        try:
+            from botocore.config import Config
+            from botocore.session import Session
+        except ImportError:
+            raise missing_extra("botocore", "aws") from None
+        with self._lock:
+            if client := self._client:
+                return client
+            if not (self._session and self._credentials.configured):
+                self._session = Session()  # A session keeps the credentials that it found itself.
+            # botocore's own retries would repeat a CreateSnapshot whose answer was lost.
+            config = Config(
+                connect_timeout=5, read_timeout=20, max_pool_connections=32, retries={"total_max_attempts": 1}
+            )
+            client = self._client = self._session.create_client(
+                "ec2",
+                self.settings.region,
+                endpoint_url=self.settings.endpoint or None,
+                config=config,
+                **self._keys(),
+            )
+            return client
+
+    def _keys(self) -> dict[str, str | None]:
+        if not self._credentials.configured:
+            return {}
+        required = ("access_key_id", "secret_access_key")
+        values = self._credentials.read(*required)
+        return {f"aws_{key}": values.get(key) for key in (*required, "session_token")}
+
+
+def filters(wanted: Mapping[str, str]) -> list[dict[str, object]]:
+    return [{"Name": name, "Values": [value]} for name, value in wanted.items()]
+
+
+def tag_filters(tags: Mapping[str, str]) -> dict[str, str]:
+    return {f"tag:{key}": value for key, value in tags.items()}
+
+
+def tag_list(tags: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
