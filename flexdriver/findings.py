@@ -4,9 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+Level = Literal["ok", "warning", "error"]
+
 
 class Finding(Struct, frozen=True):
-    level: Literal["ok", "warning", "error"]
+    level: Level
     subject: str
     message: str
     remedy: str = ""

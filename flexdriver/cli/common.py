@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -50,15 +51,8 @@ def on_cluster() -> bool:
 
 
 def perform(operation: "Operation[R]", doing: str = "Working") -> R:
-    """Run an operation in the cluster's acting controller, or else here. Show progress on a terminal."""
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(stderr=True).status(Text(doing)) as spinner:
-
-        def progress(text: str) -> None:
-            spinner.update(Text(f"{doing}: {text}"))
-
+    """Run an operation in the cluster's acting controller, or else here."""
+    with waiting(doing) as progress:
         if on_cluster():
             from flexdriver.operations.remote import run_in_controller
 
@@ -66,6 +60,24 @@ def perform(operation: "Operation[R]", doing: str = "Working") -> R:
         from flexdriver.operations.local import run_here
 
         return run_here(operation, backend_name(), progress)
+
+
+@contextmanager
+def waiting(doing: str) -> Iterator[Callable[[str], None]]:
+    """On a terminal, show a spinner and the time taken. Yield a way to say how far the work is."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as display:
+        task = display.add_task(plain(doing))
+        yield lambda text: display.update(task, description=plain(f"{doing}: {text}"))
+
+
+def plain(text: str) -> str:
+    """Return text from elsewhere as one line that cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def print_json(value: object) -> None:
@@ -80,5 +92,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(plain(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)

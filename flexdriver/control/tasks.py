@@ -12,7 +12,7 @@ from flexdriver.control.runtime import Runtime
 from flexdriver.control.service import Service
 from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError
 from flexdriver.kube.records import Task
-from flexdriver.operations import Desk, Operation, volumes  # noqa: F401 - importing registers them
+from flexdriver.operations import Desk, Operation, survey, volumes  # noqa: F401 - importing registers them
 from flexdriver.protocol import describe
 
 _LIFETIME = 600

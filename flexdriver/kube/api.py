@@ -36,6 +36,10 @@ class ConflictError(BusyError):
     """The object exists already, or has changed since it was read."""
 
 
+class UnknownKindError(RefusedError):
+    """Not AbsentError: that a CRD is missing says nothing about any object."""
+
+
 class _ListMeta(Struct):
     version: str = msgspec.field(default="", name="resourceVersion")
     more: str = msgspec.field(default="", name="continue")
@@ -224,7 +228,9 @@ def _failure(code: int, body: bytes) -> DriverError:
         message = msgspec.json.decode(body, type=_Status).message
     except msgspec.DecodeError:
         if code == 404:
-            return RefusedError("Kubernetes does not know this kind of object; apply flexdriver's manifests")
+            return UnknownKindError(
+                "Kubernetes does not know this kind of object; apply flexdriver's manifests"
+            )
         message = f"HTTP {code}"
     kinds = {404: AbsentError, 409: ConflictError, 410: ConflictError, 429: BusyError}
     return kinds.get(code, UnreachableError if code >= 500 else RefusedError)(f"Kubernetes: {message}")

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from flexdriver.backends.base import NewVolume, Snapshot, Volume
+from flexdriver.control.attacher import Attacher
 from flexdriver.control.volumes import Volumes
 from flexdriver.errors import InputError, RefusedError
 from flexdriver.operations import Desk, Operation
@@ -78,19 +79,7 @@ class ListVolumes(Operation[list[VolumeRow]], frozen=True):
     NAME = "volume-list"
 
     def run(self, desk: Desk) -> list[VolumeRow]:
-        rows = []
-        for driver, attacher in desk.chosen.items():
-            site = attacher.site
-            desk.progress(f"reading {site.backend}")
-            holders = attacher.census.take()
-            for volume in sorted(attacher.backend.volumes(), key=lambda each: each.name):
-                names = [site.claimant(each.id) or each.name for each in holders.get(volume.name, [])]
-                rows.append(
-                    VolumeRow(
-                        site.backend, driver, volume.name, volume.id, volume.size, names, volume.topology
-                    )
-                )
-        return rows
+        return [row for driver, attacher in desk.chosen.items() for row in list_volumes(driver, attacher)]
 
 
 class CreateSnapshot(Operation[Snapshot], frozen=True):
@@ -117,6 +106,17 @@ class DeleteSnapshot(Operation[bool], frozen=True):
 
     def run(self, desk: Desk) -> bool:
         return Volumes(desk.attacher).delete_snapshot(self.name)
+
+
+def list_volumes(driver: str, attacher: Attacher) -> list[VolumeRow]:
+    site, holders = attacher.site, attacher.census.take()
+    rows = []
+    for volume in sorted(attacher.backend.volumes(), key=lambda each: each.name):
+        names = [site.claimant(each.id) or each.name for each in holders.get(volume.name, [])]
+        rows.append(
+            VolumeRow(site.backend, driver, volume.name, volume.id, volume.size, names, volume.topology)
+        )
+    return rows
 
 
 def _row(desk: Desk, volume: Volume) -> VolumeRow:

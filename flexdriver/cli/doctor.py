@@ -1,0 +1,86 @@
+"""flexdriver doctor"""
+
+import os
+from collections.abc import Iterator
+
+import click
+
+from flexdriver.cli.common import cluster_api, json_option, on_cluster, perform, plain, print_json, waiting
+from flexdriver.config import config_path
+from flexdriver.config_check import check_config
+from flexdriver.diagnosis.doctor import cluster_findings, storage_findings
+from flexdriver.diagnosis.permissions import permission_findings
+from flexdriver.diagnosis.picture import take_picture
+from flexdriver.errors import DriverError, InputError
+from flexdriver.findings import Finding
+from flexdriver.node.checks import machine_findings
+from flexdriver.operations.survey import Survey
+
+_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
+
+
+@click.command()
+@click.option("--machine", is_flag=True, help="Check only this node or master; needs no kubeconfig.")
+@json_option
+def doctor(machine: bool, as_json: bool) -> None:
+    """Check the whole cluster, or this machine. Changes nothing.
+
+    Exits 1 if it finds an error.
+
+    \b
+    Example:
+      kubectl flexdriver doctor
+      sudo flexdriver doctor --machine
+    """
+    if machine:
+        findings = list(_of_machine())
+    elif on_cluster():
+        with waiting("Checking the cluster"):
+            findings = list(_of_cluster())
+    else:
+        findings = [*_of_machine(), *storage_findings(perform(Survey(check=True), "Checking the storage"))]
+    if as_json:
+        print_json(findings)
+    else:
+        _print(findings)
+    raise SystemExit(any(each.level == "error" for each in findings))
+
+
+def _of_machine() -> Iterator[Finding]:
+    try:
+        config, warnings = check_config()
+    except InputError as error:
+        yield Finding("error", "config", str(error), "correct it, and run `flexdriver config check`")
+        return
+    yield Finding("ok", "config", f"{config_path() or 'the default'} is valid")
+    yield from (Finding("warning", "config", warning, "correct or remove it") for warning in warnings)
+    if os.geteuid() != 0:
+        yield Finding(
+            "warning", "doctor", "without root, kubelet and the daemons cannot be checked", "use sudo"
+        )
+    yield from machine_findings(config)
+
+
+def _of_cluster() -> Iterator[Finding]:
+    try:
+        api = cluster_api()
+        picture = take_picture(api, check=True)
+    except DriverError as error:
+        yield Finding(
+            "error", "cluster", str(error), "to check only this machine: flexdriver doctor --machine"
+        )
+        return
+    yield Finding("ok", "cluster", f"answers; nodes: {len(picture.nodes)}")
+    yield from cluster_findings(picture)
+    controllers = picture.driver_pods.get("controller")
+    yield from permission_findings(api, controllers[0].metadata.namespace if controllers else "flexdriver")
+
+
+def _print(findings: list[Finding]) -> None:
+    for each in findings:
+        level = click.style(f"{each.level:8}", fg=_COLOURS[each.level])
+        click.echo(f"{level}{plain(each.subject)}: {plain(each.message)}")
+        if each.remedy:
+            click.echo(f"{'':8}Fix: {plain(each.remedy)}")
+    if all(each.level == "ok" for each in findings):
+        click.echo("Nothing is wrong.")

@@ -1,0 +1,34 @@
+"""flexdriver status"""
+
+import click
+
+from flexdriver.cli.common import cluster_api, json_option, print_json, print_table, waiting
+from flexdriver.diagnosis.picture import take_picture
+from flexdriver.diagnosis.status import StatusRow, status_rows
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show each volume as Kubernetes and the storage see it.
+
+    \b
+    Example:
+      kubectl flexdriver status
+    """
+    with waiting("Reading the cluster and the storage"):
+        picture = take_picture(cluster_api())
+    rows = status_rows(picture)
+    errors = [each.error for each in picture.report.drivers.values()] if picture.report else [picture.silence]
+    for error in filter(None, errors):
+        click.echo(f"Warning: holders are unknown: {error}", err=True)
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(["VOLUME", "CLAIM", "POD", "NODE", "HOLDER", "PROBLEM"], map(_cells, rows))
+
+
+def _cells(row: StatusRow) -> list[str]:
+    holders = "?" if row.holders is None else ", ".join(row.holders)
+    cells = [row.volume, row.claim, ", ".join(row.pods), ", ".join(row.nodes), holders, row.problem]
+    return [cell or "-" for cell in cells]

@@ -1,0 +1,147 @@
+"""What is wrong with a cluster, judged from a picture of it."""
+
+from collections.abc import Iterator
+
+from flexdriver.diagnosis.picture import Picture, condition
+from flexdriver.findings import Finding
+from flexdriver.kube.objects import PersistentVolume, Pod, StorageClass
+from flexdriver.node.checks import MASTER_SUBJECTS, SAN_TYPES
+from flexdriver.operations.survey import BACKEND_REMEDY, StorageReport
+
+
+def cluster_findings(picture: Picture) -> Iterator[Finding]:
+    yield from master_faults(picture)
+    for node in sorted(picture.nodes):
+        yield from node_faults(picture, node)
+    yield from _shared_initiators(picture)
+    yield from storage_findings(picture.report) if picture.report else ()
+    for storage_class in picture.classes.values():
+        yield from class_faults(picture, storage_class)
+    for pv in picture.pvs.values():
+        yield from pv_faults(picture, pv)
+
+
+def storage_findings(report: StorageReport) -> Iterator[Finding]:
+    for storage in report.drivers.values():
+        subject = f"backend {storage.backend}"
+        if storage.error:
+            yield Finding("error", subject, storage.error, BACKEND_REMEDY)
+        else:
+            yield Finding("ok", subject, f"answers; volumes: {len(storage.volumes)}")
+        yield from storage.findings
+
+
+def master_faults(picture: Picture) -> Iterator[Finding]:
+    """What keeps the controller-manager's calls from reaching a controller."""
+    for node in sorted(picture.records, key=lambda name: name != picture.leader):
+        if not picture.is_down(node):
+            for finding in picture.agent_findings(node):
+                if finding.subject in MASTER_SUBJECTS:
+                    yield _on(node, finding)
+    if picture.report is None:
+        where = f"the leading master, {picture.leader}" if picture.leader else "the master"
+        yield Finding(
+            "error",
+            "controller",
+            f"no flexdriver controller answers from {where}",
+            "kubectl get pods -n flexdriver -o wide; masters need the label "
+            "node-role.kubernetes.io/control-plane, or the systemd unit flexdriver-controller",
+        )
+
+
+def node_faults(picture: Picture, node: str) -> Iterator[Finding]:
+    subject, record = f"node {node}", picture.records.get(node)
+    if picture.is_quarantined(node):
+        yield quarantine(picture, node)
+    if picture.is_down(node):
+        yield Finding(
+            "warning", subject, "is not Ready", f"if it is dead and has volumes: flexdriver fence {node}"
+        )
+        return
+    pods = picture.driver_pods.get("node", [])
+    own = [pod for pod in pods if pod.spec.node_name == node]
+    if (pods and not own) or (picture.report and not (record and record.status.version)):
+        remedy = "kubectl describe daemonset -n flexdriver flexdriver-node"
+        yield Finding("error", subject, "runs no flexdriver installer and agent", remedy)
+        return
+    for pod in own:
+        if not _is_ready(pod):
+            remedy = f"kubectl logs -n {pod.metadata.namespace} {pod.name} --all-containers"
+            yield Finding(
+                "error", subject, "its flexdriver pod is not Ready: the install or the config failed", remedy
+            )
+    if record is None:
+        return
+    yield from (
+        _on(node, each) for each in picture.agent_findings(node) if each.subject not in MASTER_SUBJECTS
+    )
+    for backend, answer in record.status.answers.items():
+        if answer.error:
+            message = f"cannot cut off its stale devices of {backend}, so it gets no volume: {answer.error}"
+            yield Finding("error", subject, message, f"mend that, or reboot {node}")
+    if picture.report and record.status.version != picture.report.version:
+        message = f"has flexdriver {record.status.version}, and the controller {picture.report.version}"
+        yield Finding(
+            "warning", subject, message, "kubectl rollout status -n flexdriver daemonset/flexdriver-node"
+        )
+
+
+def quarantine(picture: Picture, node: str) -> Finding:
+    if picture.is_down(node):
+        message = "is in quarantine: it was fenced, and has not come back"
+        remedy = f"bring it back, which ends the quarantine; if it never returns: kubectl delete node {node}"
+    else:
+        message = "is in quarantine until its agent has cut off its stale devices"
+        remedy = (
+            f"kubectl get pods -n flexdriver --field-selector spec.nodeName={node}, and read that pod's log"
+        )
+    return Finding("error", f"node {node}", message, remedy)
+
+
+def class_faults(picture: Picture, storage_class: StorageClass) -> Iterator[Finding]:
+    yield from _unknown_driver(picture, f"StorageClass {storage_class.name}", storage_class.provisioner)
+
+
+def pv_faults(picture: Picture, pv: PersistentVolume) -> Iterator[Finding]:
+    subject = f"PV {pv.name}"
+    yield from _unknown_driver(picture, subject, pv.driver)
+    if picture.is_ours(pv.driver) and pv.spec.mount_options:
+        remedy = "make the PV anew, with them in flexVolume.options.mountOptions"
+        yield Finding("error", subject, "has spec.mountOptions, which kubelet refuses for FlexVolume", remedy)
+    storage = picture.report.drivers.get(pv.driver) if picture.report else None
+    if storage and not storage.error and pv.volume not in storage.volumes:
+        yield Finding(
+            "warning" if pv.status.phase == "Released" else "error",
+            subject,
+            f"names the volume {pv.volume}, which does not exist on the storage",
+            f"if it is there under another name: flexdriver volume adopt REFERENCE {pv.volume}; "
+            f"to restore a snapshot: flexdriver volume create {pv.volume} --from SNAPSHOT",
+        )
+
+
+def _unknown_driver(picture: Picture, subject: str, driver: str) -> Iterator[Finding]:
+    if picture.report and picture.is_ours(driver) and driver not in picture.report.drivers:
+        remedy = f"use one of {', '.join(picture.report.drivers)}, or add the backend to the config"
+        yield Finding("error", subject, f"names the driver {driver}, which no backend has", remedy)
+
+
+def _shared_initiators(picture: Picture) -> Iterator[Finding]:
+    if not (picture.report and any(each.type in SAN_TYPES for each in picture.report.drivers.values())):
+        return
+    first: dict[str, str] = {}
+    for node, record in sorted(picture.records.items()):
+        for initiator in (*record.status.iqns, *record.status.wwpns) if node in picture.nodes else ():
+            if (owner := first.setdefault(initiator, node)) != node:
+                remedy = "give it its own in /etc/iscsi/initiatorname.iscsi, and restart iscsid"
+                yield Finding(
+                    "error", f"node {node}", f"has the initiator {initiator}, as {owner} has", remedy
+                )
+
+
+def _on(node: str, finding: Finding) -> Finding:
+    return Finding(finding.level, f"{finding.subject} on {node}", finding.message, finding.remedy)
+
+
+def _is_ready(pod: Pod) -> bool:
+    ready = condition(pod.status.conditions, "Ready")
+    return ready is not None and ready.status == "True"

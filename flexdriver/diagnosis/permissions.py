@@ -1,0 +1,71 @@
+"""Asks the API server whether flexdriver's accounts may do what they must, and no more."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from flexdriver.errors import AbsentError, RefusedError
+from flexdriver.findings import Finding
+from flexdriver.kube.api import Api, UnknownKindError
+
+NEEDS = {
+    "flexdriver-controller": {
+        "nodes": "watch patch",
+        "nodes/status": "patch",
+        "pods": "watch delete",
+        "persistentvolumes": "watch create patch delete",
+        "persistentvolumeclaims": "watch",
+        "events": "create",
+        "storageclasses.storage.k8s.io": "watch",
+        "leases.coordination.k8s.io": "get watch",
+        "noderecords.flexdriver.io": "watch create patch",
+        "volumerecords.flexdriver.io": "watch create patch delete",
+        "tasks.flexdriver.io": "watch",
+        "tasks.flexdriver.io/status": "patch",
+    },
+    "flexdriver-agent": {
+        "noderecords.flexdriver.io": "watch",
+        "noderecords.flexdriver.io/status": "patch",
+    },
+}
+_POLICIES = {
+    "flexdriver-own-record": "a compromised node could answer for another, and so defeat its cleaning",
+    "flexdriver-no-inline-volumes": "whoever may create a pod can mount any volume by naming it inline",
+}
+_REAPPLY = "apply the manifests again: kubectl apply -k daemonset"
+
+
+def permission_findings(api: Api, namespace: str) -> Iterator[Finding]:
+    try:
+        for account, needs in NEEDS.items():
+            user = f"system:serviceaccount:{namespace}:{account}"
+            wanted = [(verb, resource) for resource, verbs in needs.items() for verb in verbs.split()]
+            if denied := [
+                f"{verb} {resource}" for verb, resource in wanted if not _may(api, user, verb, resource)
+            ]:
+                yield Finding("error", "RBAC", f"{account} may not {', '.join(denied)}", _REAPPLY)
+        for policy, cost in _POLICIES.items():
+            if not _is_bound(api, policy):
+                remedy = f"from Kubernetes 1.30, {_REAPPLY}; before that, use another admission controller"
+                yield Finding("warning", "admission", f"without the policy {policy}, {cost}", remedy)
+    except RefusedError as error:
+        yield Finding("warning", "RBAC", f"not checked: {error}", "run doctor as a cluster admin")
+
+
+def _may(api: Api, user: str, verb: str, target: str) -> bool:
+    qualified, _, subresource = target.partition("/")
+    resource, _, group = qualified.partition(".")
+    asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
+    review = {"spec": {"user": user, "resourceAttributes": asked}}
+    reply = api.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+    return bool(msgspec.json.decode(reply)["status"]["allowed"])
+
+
+def _is_bound(api: Api, policy: str) -> bool:
+    try:
+        api.request(
+            "GET", f"/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/{policy}"
+        )
+    except (AbsentError, UnknownKindError):
+        return False
+    return True
