@@ -10,7 +10,7 @@ from flexdriver.backends.azure_batches import Batches
 from flexdriver.backends.azure_models import Disk, Machine, machine_name
 from flexdriver.backends.base import Context
 from flexdriver.backends.cloud import Slots
-from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError
+from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, ThrottledError
 from flexdriver.files import locked
 from flexdriver.names import digest
 
@@ -126,13 +126,16 @@ class Vm:
                 self._unsettled.add(request.disk)
         left, cause = self._try_detach(requests, machine, {})
         # Azure allows ForceDetach only as a last resort, after an ordinary detach has failed.
-        machine = self.read() if left and self._settings.force_detach else None
-        if stuck := [each for each in left if machine and machine.state_of(each.disk) == "detaching"]:
+        machine = self.read() if left else None
+        stuck = [each for each in left if machine and machine.state_of(each.disk) == "detaching"]
+        if stuck and self._settings.force_detach:
             log.warning("forcing %s off %s: %s", ", ".join(each.name for each in stuck), self.name, cause)
             still, cause = self._try_detach(stuck, machine, {"detachOption": "ForceDetach"})
             left = [each for each in left if each not in stuck] + still
         self._unsettled -= {each.disk for each in requests if each not in left}
-        kind = type(cause) if cause else BusyError
+        # A detach that hangs is BusyError, which lets failover stop the VM.
+        hangs = stuck and not isinstance(cause, ThrottledError)
+        kind = BusyError if hangs or not cause else type(cause)
         reason = cause or "Azure still lists it there; try again, or stop the VM"
         return {each: kind(f"{self.name} may still write to {each.name}: {reason}") for each in left}
 

@@ -1,3 +1,4 @@
+import copy
 import math
 import sys
 import threading
@@ -14,7 +15,6 @@ from flexdriver.errors import (
     InputError,
     RefusedError,
     ThrottledError,
-    UnreachableError,
 )
 from flexdriver.units import GIB
 from tests.backends.conformance import Conformance, KnownNodes, Rig, make_backend, options
@@ -27,6 +27,7 @@ from tests.clouds.public_clouds import (
     write_credentials,
 )
 from tests.standins.azure import LOGIN, AzureStandIn, error
+from tests.standins.azure_shapes import OPERATIONS, fields_of
 from tests.standins.server import drop_after, html, status
 
 
@@ -315,7 +316,7 @@ def test_force_comes_only_after_an_ordinary_detach(open_azure, azure, cloud, att
 
 def test_a_detach_that_hangs_is_no_fence_until_the_vm_is_off(open_azure, azure, cloud, attached, vm, host):
     vm.detach_needs = "stop"
-    with pytest.raises(UnreachableError, match="may still write"):
+    with pytest.raises(BusyError, match="may still write"):
         open_azure(operation_timeout="100ms").unmap(attached, host)
     assert [each.id for each in azure.holders(attached)] == [host.id]
     azure.power_off(host)
@@ -453,3 +454,41 @@ def test_adoption_and_aliases_keep_other_tags(tmp_path, azure, cloud, volume):
     assert (azure.find("data"), azure.find("logs")) == (volume, adopted)
     assert azure.create(NewVolume("pv-b", GIB)) == adopted
     assert cloud.resources[adopted.id]["tags"]["team"] == "db"
+
+
+def test_all_traffic_has_the_shapes_of_the_specification(azure, cloud, host, monkeypatch):
+    respond, traffic = cloud.respond, []
+
+    def record(request):
+        reply = respond(request)
+        if "resourcegroups" in request.path.lower() and reply.status < 300:
+            traffic.append((request, reply.status, copy.deepcopy(reply.body), reply.headers))
+        return reply
+
+    monkeypatch.setattr(cloud, "respond", record)
+    cloud.page_size = 1
+    parameters = {
+        "skuName": "PremiumV2_LRS",
+        "iops": "4000",
+        "throughput": "200",
+        "diskEncryptionSetID": "set",
+    }
+    volume = azure.create(NewVolume("pv-a", GIB, parameters))
+    azure.create(NewVolume("pv-b", GIB, source=azure.create_snapshot(volume, "snap-a")))
+    azure.map(azure.grow(volume, 2 * GIB), host)
+    azure.alias(volume, "data")
+    azure.power_off(host)
+    azure.unmap(volume, host)
+    azure.delete_snapshot(*azure.snapshots())
+    azure.delete(volume)
+
+    seen = set()
+    for request, code, body, headers in traffic:
+        end = ["NAME" if index == 1 else part.lower() for index, part in enumerate(request.segments[6:])]
+        seen.add(operation := f"{request.method} {'/'.join(end)}")
+        sent, received, codes = OPERATIONS[operation]
+        assert fields_of(request.json) <= set(sent.items())
+        assert fields_of(body) <= set(received.items())
+        assert code in codes
+        assert code != 202 or "Location" in headers
+    assert seen == set(OPERATIONS)
