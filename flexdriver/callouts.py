@@ -53,6 +53,10 @@ class Call(NamedTuple):
                 f"{self.name} takes {' '.join(expected) or 'no arguments'}, but got {len(self.arguments)} "
                 f"argument{'' if len(self.arguments) == 1 else 's'}"
             )
+        for kind, argument in zip(expected, self.arguments, strict=True):
+            # Refused here, because the error for a bad name or path would quote the secrets.
+            if kind != "OPTIONS" and '"' in argument:
+                raise InputError(f"{self.name} takes {' '.join(expected)}, but got JSON for {kind}")
 
     def __str__(self) -> str:
         return " ".join([self.name[:40], *map(_loggable, self.arguments[:8])])
@@ -163,7 +167,7 @@ def _on_node(call: Call, config: Config, backend_name: str | None) -> Reply:
 
 def _loggable(argument: str) -> str:
     """Options may hold secrets, and those that cannot be parsed cannot be stripped of them."""
-    if not any(mark in argument for mark in ('"', "{", "secret/")):
+    if not {'"', "{"} & set(argument):
         return repr(argument[:_MAX_LOGGED])
     try:
         given = parse_options(argument).given

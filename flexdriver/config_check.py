@@ -52,5 +52,7 @@ def _unknown_keys(table: Table, prefix: str, *kinds: type[Struct]) -> Iterator[s
     known = [name for kind in kinds for name in kind.__struct_encode_fields__]
     for key in table:
         if key not in known:
-            hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1))
+            hint = "".join(
+                f"; did you mean {near}?" for near in difflib.get_close_matches(key, known, 1, 0.75)
+            )
             yield f"the key {prefix + key!r} is unknown and ignored{hint}"

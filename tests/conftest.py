@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from flexdriver import loopdev
+from tests.driver import Driver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,3 +27,8 @@ def loop_folder(tmp_path):
         if device.file in images:
             loopdev.fence(device)
             loopdev.free(device)
+
+
+@pytest.fixture
+def driver(loop_folder):
+    return Driver(loop_folder)

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from flexdriver import __version__, callouts
+from flexdriver import __version__
 from flexdriver.__main__ import OPERATOR_COMMANDS
+from flexdriver.callouts import ARGUMENTS
 from flexdriver.cli.callouts import call_out_command
 from flexdriver.errors import DriverError
 from flexdriver.protocol import describe
@@ -17,7 +18,7 @@ class _Commands(click.Group):
     """Loads `flexdriver.cli.NAME` only for the command NAME, and turns failures into messages."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*OPERATOR_COMMANDS, *callouts.ARGUMENTS]
+        return [*OPERATOR_COMMANDS, *ARGUMENTS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in OPERATOR_COMMANDS:
@@ -27,7 +28,7 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in ("Commands", OPERATOR_COMMANDS), ("Call-outs of Kubernetes", callouts.ARGUMENTS):
+        for title, names in ("Commands", OPERATOR_COMMANDS), ("Call-outs of Kubernetes", ARGUMENTS):
             with formatter.section(title):
                 formatter.write_dl(
                     [(name, self.get_command(ctx, name).get_short_help_str(60)) for name in names]

@@ -8,12 +8,14 @@ import click
 from flexdriver.cli.common import cluster_api, json_option, on_cluster, perform, plain, print_json, waiting
 from flexdriver.config import config_path
 from flexdriver.config_check import check_config
+from flexdriver.control.failover.operations import CheckFailover
 from flexdriver.diagnosis.doctor import cluster_findings, storage_findings
 from flexdriver.diagnosis.permissions import permission_findings
 from flexdriver.diagnosis.picture import take_picture
 from flexdriver.errors import DriverError, InputError
 from flexdriver.findings import Finding
 from flexdriver.node.checks import machine_findings
+from flexdriver.operations.remote import run_in_controller
 from flexdriver.operations.survey import Survey
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
@@ -72,6 +74,8 @@ def _of_cluster() -> Iterator[Finding]:
         return
     yield Finding("ok", "cluster", f"answers; nodes: {len(picture.nodes)}")
     yield from cluster_findings(picture)
+    if picture.report:
+        yield from run_in_controller(api, CheckFailover())
     controllers = picture.driver_pods.get("controller")
     yield from permission_findings(api, controllers[0].metadata.namespace if controllers else "flexdriver")
 

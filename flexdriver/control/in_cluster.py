@@ -13,7 +13,7 @@ from flexdriver.backends.base import Access, AnyBackend, Host, Node
 from flexdriver.config import ClusterConfig, Config
 from flexdriver.control.leadership import Leadership
 from flexdriver.control.site import Site, VolumeNote
-from flexdriver.errors import BusyError, RefusedError
+from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.kube import objects
 from flexdriver.kube.api import Api, ConflictError
 from flexdriver.kube.objects import Secret
@@ -54,7 +54,10 @@ class InCluster(Site):
     def node(self, name: str) -> Node:
         record = self._view.records.get(name) or self._api.get(NodeRecord, name)
         if record is None:
-            raise RefusedError(f"flexdriver has no record of a node {name}; is that the Node's name?")
+            if self._api.get(objects.Node, name):
+                raise BusyError(f"the node {name} has no record yet; try again")
+            # A deleted Node's record stays for as long as its host holds anything.
+            raise AbsentError(f"there is no node {name}")
         status = record.status
         return Node(name, status.iqns, status.wwpns, record.spec.provider_id, record.spec.address)
 

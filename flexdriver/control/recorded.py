@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
 from flexdriver.control.site import Site, VolumeNote
-from flexdriver.errors import BusyError, RefusedError
+from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.locator import Locator
 
 
@@ -109,5 +109,8 @@ class RecordedHolders:
     def _with_recorded(self, mapped: list[Holder], note: VolumeNote) -> list[Holder]:
         if not note.holder:
             return mapped
-        host = self._backend.host(self._site.node(note.holder))
-        return [Holder(host.id, note.holder), *(holder for holder in mapped if holder.id != host.id)]
+        try:
+            host_id = self._backend.host(self._site.node(note.holder)).id
+        except AbsentError:
+            host_id = note.holder  # Still the holder, though nothing else is known of it.
+        return [Holder(host_id, note.holder), *(holder for holder in mapped if holder.id != host_id)]

@@ -1,5 +1,7 @@
 """What the controller's services share."""
 
+from typing import TYPE_CHECKING
+
 from flexdriver.backends import open_backend
 from flexdriver.config import ClusterConfig, Config
 from flexdriver.control.attacher import Attacher
@@ -10,6 +12,9 @@ from flexdriver.kube.api import Api
 from flexdriver.kube.events import Events
 from flexdriver.kube.objects import Secret
 from flexdriver.kube.view import View
+
+if TYPE_CHECKING:
+    from flexdriver.control.failover.failover import Failover
 
 
 class Runtime:
@@ -22,15 +27,16 @@ class Runtime:
         self.view = View(api)
         self.events = Events(api, node)
         self.leadership = Leadership(api, self.cluster.leader_lease, node)
+        self.failover: Failover | None = None
         self.sites: dict[str, InCluster] = {}
         """By the backend's name."""
         self.attachers: dict[str, Attacher] = {}
         """By the driver's name, which is what a PV and a StorageClass give."""
         for backend in config.all_backends():
             site = self.sites[backend.name] = InCluster(backend.name, config, api, self.view, self.leadership)
-            self.attachers[backend.driver] = Attacher(open_backend(config, backend, self._read_secret), site)
+            self.attachers[backend.driver] = Attacher(open_backend(config, backend, self.read_secret), site)
 
-    def _read_secret(self, name: str) -> dict[str, str]:
+    def read_secret(self, name: str) -> dict[str, str]:
         secret = self.api.get(Secret, name, self.cluster.namespace)
         if secret is None:
             raise InputError(f"there is no Secret {name} in the namespace {self.cluster.namespace}")

@@ -6,8 +6,9 @@ from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.volumes import Volumes
 from flexdriver.errors import InputError, RefusedError
+from flexdriver.names import check_name
 from flexdriver.operations import Desk, Operation
-from flexdriver.units import format_size
+from flexdriver.units import GIB, MIB, format_size, round_up
 
 
 class VolumeRow(Struct, frozen=True):
@@ -56,9 +57,9 @@ class ExpandVolume(Operation[VolumeRow], frozen=True):
     size: int
 
     def run(self, desk: Desk) -> VolumeRow:
-        before = desk.attacher.backend.find(self.name)
-        # A repeat may ask for a little less than the storage rounded up to.
-        if before.size - self.size >= min(self.size, 2**30):
+        before = desk.attacher.backend.find(check_name(self.name, "volume"))
+        # A repeat asks for less than the storage rounded up to.
+        if before.size > round_up(self.size, GIB if before.size % GIB == 0 else MIB):
             raise RefusedError(f"the volume {self.name} has {format_size(before.size)}, and never shrinks")
         return _row(desk, Volumes(desk.attacher).grow(self.name, self.size))
 

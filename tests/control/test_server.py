@@ -1,0 +1,55 @@
+import json
+import shutil
+import socket
+
+import pytest
+
+from flexdriver.control.server import MAX_REQUEST, SOCKET_NAME, CallServer
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / ("long" * 30)
+
+
+@pytest.fixture
+def server(folder):
+    server = CallServer(folder, lambda call: {"echo": [call.name, *call.arguments]})
+    yield server
+    server.close(5)
+
+
+def ask(folder, request):
+    link = folder.with_name("short")
+    link.unlink(missing_ok=True)
+    link.symlink_to(folder)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(f"short/{SOCKET_NAME}")
+        client.sendall(request)
+        client.shutdown(socket.SHUT_WR)
+        reply = client.recv(65536)
+    return reply[:1], json.loads(reply[1:])
+
+
+def test_it_follows_a_folder_that_comes_late_or_again(server, folder):
+    for _ in range(2):
+        server.listen()
+        assert not server.listening
+        folder.mkdir()
+        server.listen()
+        assert ask(folder, b"1\0detach\0\0a\0") == (b"0", {"status": "Success", "echo": ["detach", "", "a"]})
+        assert (folder / SOCKET_NAME).stat().st_mode & 0o777 == 0o600
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"2\0attach\0", b"1\0mount\0/\0", b"1\0detach\0db\0cut-sh", b"1" * (MAX_REQUEST + 1)],
+    ids=len,
+)
+def test_a_bad_request_gets_a_failure(server, folder, data):
+    folder.mkdir()
+    server.listen()
+    code, reply = ask(folder, data)
+    assert (code, reply["status"]) == (b"1", "Failure")

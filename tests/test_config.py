@@ -1,0 +1,112 @@
+import pytest
+
+from flexdriver.config import load_config
+from flexdriver.config_check import check_config
+from flexdriver.credentials import Credentials
+from flexdriver.errors import InputError
+from flexdriver.redaction import redact
+
+CLEAN = """# Kraków
+state_dir = "/srv/state"
+
+[backends.local]
+type = "loop"
+path = "/srv/volumes"
+
+[failover]
+after = "12s"
+"""
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    path = tmp_path / "config.toml"
+    monkeypatch.setenv("FLEXDRIVER_CONFIG", str(path))
+    return lambda text: path.write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+@pytest.mark.parametrize(
+    "saved", [CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), CLEAN.rstrip(), CLEAN.replace("\n", " \t\n")]
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(save, saved):
+    save(CLEAN)
+    clean = check_config()
+    save(saved)
+    assert check_config() == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CLEAN.encode("utf-16"), "line 1 is not UTF-8"),
+        (("\n" + CLEAN).encode("cp1250"), "line 2 is not UTF-8"),
+        (CLEAN.replace('"loop"', "loop"), "line 5"),
+        (CLEAN + "#" * 2**20, "limit of 1 MiB"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+        (CLEAN.replace('"12s"', "12"), "failover.after: 12 is not a duration"),
+        (CLEAN.replace("/srv/volumes", "volumes"), "backends.local.path: 'volumes' is not an absolute path"),
+        (CLEAN.replace('"/srv/state"', "true"), "state_dir: True is not"),
+        (CLEAN.replace('"loop"', '"lop"'), "backends.local.type: 'lop' is unknown; use one of azure,"),
+        (CLEAN.replace('type = "loop"', ""), "backends.local: .*missing required field `type`"),
+        (CLEAN.replace("local", '"../up"'), "not a valid name"),
+        (CLEAN.replace("path =", 'driver = "x"\npath ='), "backends.local.driver"),
+        (CLEAN + '[backends.b]\ntype="loop"\ndriver="flexdriver/local"', "two backends"),
+        ('installation = "a b"', "installation"),
+        ('[backends.san]\ntype = "targetd"', "installation"),
+        ("[cluster]", "a cluster must name its storage"),
+        (CLEAN + "[cluster]\nhttp_port = 0", "cluster.http_port"),
+    ],
+    ids=lambda value: ascii(value)[-30:],
+)
+def test_a_wrong_file_is_named_with_its_line_or_key(save, text, cause):
+    save(text)
+    with pytest.raises(InputError, match=rf"config\.toml.*{cause}"):
+        check_config()
+
+
+def test_an_unknown_key_is_only_a_warning(save):
+    save("colour = 1\n" + CLEAN.replace("path", "pth").replace("after", "afterr"))
+    warnings = [warning.partition(": ")[2] for warning in check_config()[1]]
+    assert warnings == [
+        "the key 'colour' is unknown and ignored",
+        "the key 'failover.afterr' is unknown and ignored; did you mean after?",
+        "the key 'backends.local.pth' is unknown and ignored; did you mean path?",
+    ]
+
+
+def test_a_named_file_must_exist(save):
+    with pytest.raises(InputError, match="No such file"):
+        load_config()
+
+
+def test_a_cluster_install_never_falls_back_to_loop(save):
+    save("")
+    assert [backend.driver for backend in load_config().all_backends()] == ["flexdriver/loop"]
+    with pytest.raises(InputError, match=r"\[cluster\]"):
+        check_config(needs_cluster=True)
+
+
+def test_credentials_rotate_and_are_concealed(save, tmp_path):
+    secret = tmp_path / "secret"
+    secret.mkdir()
+    save(f'[backends.a]\ntype = "loop"\ncredentials_file = "{secret}"')
+    credentials = Credentials(load_config().backend())
+    with pytest.raises(InputError, match="secret has no password"):
+        credentials.read("password")
+    for password in "first-password", "second-password":
+        (secret / "password").write_text(f"{password}\r\n")
+        assert credentials.read("password") == {"password": password}
+    assert redact("first-password c2Vjb25kLXBhc3N3b3Jk") == "*** ***"
+
+
+def test_a_third_party_adds_a_backend_by_entry_point(save, tmp_path, monkeypatch):
+    package = tmp_path / "acme-1.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: acme\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(
+        "[flexdriver.backends]\nacme = flexdriver.backends.loop:LoopBackend\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    save('[backends.a]\ntype = "acme"\npath = 1')
+    with pytest.raises(InputError, match=r"backends\.a\.path"):
+        check_config()
