@@ -83,7 +83,10 @@ agent() {
     until [ -e "$STATUS/tried" ]; do sleep 0.5; done
     # The token's folder does not exist on the host, so it goes there as a descriptor.
     exec 3</var/run/secrets/kubernetes.io/serviceaccount
-    host agent --service-account /proc/self/fd/3
+    # As a child: `kubectl exec` joins this shell's mount namespace, which must stay the container's.
+    host agent --service-account /proc/self/fd/3 &
+    trap 'kill $!; wait; exit 0' TERM INT
+    wait $!
 }
 
 controller() {
