@@ -27,10 +27,12 @@ from flexdriver.node.agent_lists import Lists
 from flexdriver.node.agent_log import LogFollower
 from flexdriver.node.agent_memory import Memory
 from flexdriver.node.agent_volumes import Upkeep, survey
+from flexdriver.node.checks import machine_findings
 
 _TICK = 0.5
 _CONFIG_EVERY = 2
 _REVIEW_EVERY = 10
+_CHECK_EVERY = 15
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class Agent:
         self._api = Api(_kubeconfig(self._config), service_account)
         self._records = Mirror(self._api, NodeRecord, fields=f"metadata.name={self._node}")
         self._publishing = WorkQueue("status of", self._publish, workers=1, max_retry=2)
+        self._checking = WorkQueue("checks of", self._check_machine, workers=1)
+        self._findings: list[Finding] = []
         self._published: tuple[str, NodeRecordStatus] | None = None
 
     def run(self) -> NoReturn:
@@ -57,7 +61,8 @@ class Agent:
             upkeep = Upkeep(state_dir)
             serve_questions(state_dir, self._api, self._node)
             self._records.subscribe(lambda old, new: self._publish_soon())
-            for part in self._lists, upkeep, self._publishing, self._records:
+            self._checking.add(self._node)
+            for part in self._lists, upkeep, self._checking, self._publishing, self._records:
                 part.start()
             self._watch_machine(upkeep)
 
@@ -95,6 +100,11 @@ class Agent:
             os.execv("/proc/self/exe", Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])
         self._config = config
 
+    def _check_machine(self, node: str) -> None:
+        self._checking.add(node, after=_CHECK_EVERY)
+        self._findings = list(machine_findings(self._config))
+        self._publish_soon()
+
     def _publish_soon(self) -> None:
         self._publishing.add(self._node)
 
@@ -120,7 +130,7 @@ class Agent:
             public_key=self._public_key,
             answers=answers,
             volumes=survey(self._config.state_dir),
-            findings=tuple(map(msgspec.structs.asdict, findings)),
+            findings=tuple(map(msgspec.structs.asdict, [*findings, *self._findings])),
         )
 
 

@@ -72,12 +72,14 @@ def _copy(device: Path, copy: Path, offset: int) -> bytes:
             *("iflag=direct,skip_bytes", "oflag=seek_bytes", "conv=notrunc", "status=none"),
         )
     except ToolError as error:
-        raise RefusedError(f"not formatting {device}: it cannot be read ({error.output})") from None
+        raise RefusedError(
+            f"not formatting {device}: it cannot be read ({error.output}); check its paths to the storage"
+        ) from None
     with copy.open("rb") as file:
         file.seek(offset)
         data = file.read(EDGE)
     if len(data) != EDGE:
-        raise RefusedError(f"not formatting {device}: it could not be read in full")
+        raise RefusedError(f"not formatting {device}: it could not be read in full; check its paths")
     return data
 
 

@@ -55,10 +55,13 @@ def _prepare(file: StateFile, state: VolumeState, device: Path, options: Options
         return state
     if locator.keep:
         raise RefusedError(
-            f"{state.pv} has no file system, and an adopted or cloned volume is never formatted"
+            f"{state.pv} has no file system, and an adopted or cloned volume is never formatted; "
+            "check that it is the right volume, or run mkfs by hand"
         )
     if wants_read_only(options):
-        raise RefusedError(f"{state.pv} has no file system yet, and a read-only claim cannot make one")
+        raise RefusedError(
+            f"{state.pv} has no file system, and a read-only claim cannot make one; mount it read-write once"
+        )
     state = file.write(state, formatting=True)
     filesystem.make(device, options)
     return state
