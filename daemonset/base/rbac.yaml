@@ -32,6 +32,9 @@ kind: Role
 metadata: {name: flexdriver-controller, namespace: flexdriver}
 rules:
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch, delete]}
+  # `flexdriver failover pause`
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [failover-pause], verbs: [patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,5 +1,6 @@
 """The controller's background work."""
 
+from flexdriver.control.failover.service import start_failover
 from flexdriver.control.provisioning.grower import Grower
 from flexdriver.control.provisioning.provisioner import Provisioner
 from flexdriver.control.provisioning.reclaimer import Reclaimer
@@ -14,4 +15,5 @@ def start_services(runtime: Runtime) -> None:
     Provisioner(runtime).start()
     Reclaimer(runtime).start()
     Grower(runtime).start()
+    start_failover(runtime)
     TaskRunner(runtime).start()

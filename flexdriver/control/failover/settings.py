@@ -1,12 +1,51 @@
 """The config's [failover] table."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from flexdriver.units import Duration
+
+_SECRET_OPTIONS = {"password", "passwd", "snmp_priv_passwd", "secret_key", "token"}
+_OWN_OPTIONS = {"action", "option"}
+
+
+class FenceAgent(Struct, frozen=True):
+    """One of ClusterLabs' fence-agents, set up for one machine."""
+
+    agent: Annotated[str, Meta(pattern=r"^(/.*/)?fence_[A-Za-z0-9_-]+\Z")]
+    options: dict[str, str | int] = {}
+    credentials_file: Path | None = None
+    credentials_secret: str = ""
+    timeout: Duration = Duration(60)
+
+    def __post_init__(self) -> None:
+        for key, value in self.options.items():
+            if key in _SECRET_OPTIONS:
+                raise ValueError(f"every node can read this file; put {key} in credentials_secret instead")
+            if problem := unusable_option(key, str(value)):
+                raise ValueError(problem)
 
 
 class FailoverSettings(Struct, frozen=True):
     mode: Literal["on", "observe", "off"] = "on"
     after: Duration = Duration(10)
+    """How long a node must have left probes unanswered."""
+    power_off: bool = False
+    """Stop a dead node through its cloud's API, where its volumes cannot be fenced otherwise."""
+    fence_agents: dict[str, FenceAgent] = {}
+    """By the node's name."""
+
+    def __post_init__(self) -> None:
+        if self.after < 1:
+            raise ValueError('after must be at least "1s"')
+
+
+def unusable_option(key: str, value: str) -> str:
+    """Say why a pair cannot be one KEY=VALUE line of a fence agent's input, without quoting the value."""
+    if key in _OWN_OPTIONS:
+        return f"flexdriver chooses the fence agent's {key}; remove that option"
+    if not (key.isascii() and key.replace("-", "_").isidentifier()):
+        return f"{key[:40]!r} is not the name of a fence agent's option"
+    return "" if value.isprintable() else f"the option {key} holds a control character"

@@ -1,0 +1,83 @@
+"""flexdriver fence"""
+
+import sys
+
+import click
+
+from flexdriver.cli.common import json_option, perform, plain, print_json
+from flexdriver.control.failover.operations import Fence, FenceReport
+from flexdriver.errors import InputError
+
+_STATES = {
+    "dead": "is dead: its Lease is overdue and it answers no probe",
+    "overdue": "may be running: only its Lease is overdue",
+    "alive": "is ALIVE: its pods will lose their disks while they write",
+    "unknown": "may be running: the controller has not watched it for long enough",
+    "deleted": "has been deleted",
+}
+
+
+@click.command()
+@click.argument("node")
+@click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option(
+    "--confirm-off",
+    is_flag=True,
+    help="Vouch that the machine has no power, for storage that cannot fence. If it runs, data is lost.",
+)
+@json_option
+def fence(node: str, dry_run: bool, yes: bool, confirm_off: bool, as_json: bool) -> None:
+    """Take a node's volumes away from it, and move its pods.
+
+    It does not wait for the witnesses, and overrules the majority guard, a pause and the mode.
+
+    \b
+    Example:
+      flexdriver fence worker-3 --dry-run
+    """
+    report = perform(Fence(node, dry_run=True, confirm_off=confirm_off), "Planning")
+    acts = not dry_run and bool(report.moves or confirm_off)
+    if not as_json or (acts and not yes):
+        click.echo("\n".join(map(plain, _plan(report, confirm_off))), err=as_json)
+    if acts:
+        if not yes:
+            _ask(node)
+        approved = [volume for move in report.moves for volume in move.volumes]
+        report = perform(Fence(node, confirm_off=confirm_off, approved=approved), f"Fencing {node}")
+        if not as_json:
+            click.echo("\n".join(map(plain, _outcome(report))))
+    if as_json:
+        print_json(report)
+    sys.exit(1 if any(move.error for move in report.moves) else 0)
+
+
+def _ask(node: str) -> None:
+    try:
+        agreed = click.confirm(f"Fence {node}?", err=True)
+    except click.Abort:
+        raise InputError("no answer, so nothing was changed; in a script, pass --yes") from None
+    if not agreed:
+        raise InputError("nothing was changed")
+
+
+def _plan(report: FenceReport, confirm_off: bool) -> list[str]:
+    lines = [f"{report.node} {_STATES.get(report.state, report.state)}."]
+    if confirm_off:
+        lines.append("  take your word that it is off, until it shows life again")
+    if report.moves:
+        lines.append("  quarantine it")
+    for move in report.moves:
+        pods = f", then delete {', '.join(move.pods)}" if move.pods else ""
+        lines.append(f"  fence {', '.join(move.volumes)}{pods}")
+    lines += [f"  leave {stay.pod} alone: {stay.why}" for stay in report.stays]
+    if not report.moves:
+        return [*lines, "There is nothing to move."]
+    return lines + [f"This overrules: {why}" for why in report.overrules]
+
+
+def _outcome(report: FenceReport) -> list[str]:
+    return [
+        f"{', '.join(move.volumes)}: {f'NOT moved: {move.error}' if move.error else 'fenced and released'}"
+        for move in report.moves
+    ] or ["Done."]

@@ -1,0 +1,46 @@
+"""Where do Kubernetes, the agents and the storage disagree? Pure functions of a snapshot."""
+
+from collections.abc import Mapping, Set
+from typing import Literal
+
+from msgspec import Struct
+
+from flexdriver.control.failover.situation import Situation, Use
+
+Kind = Literal["forgotten", "unmapped", "unreported"]
+
+PATIENCE: Mapping[Kind, float] = {"forgotten": 60, "unmapped": 0, "unreported": 60}
+"""For how long each must be seen. Kubernetes' own attach and detach pass through two of them."""
+
+
+class Disagreement(Struct, frozen=True, order=True):
+    """
+    forgotten: the storage maps it to a node on which nothing uses it.
+    unmapped: the node has it mounted, and the storage does not map it there.
+    unreported: a pod waits for it, the storage maps it, and the Node's status does not say so.
+    """
+
+    kind: Kind
+    node: str
+    use: Use
+
+
+def disagreements(situation: Situation, driver: str, held: Set[Use], running: bool) -> set[Disagreement]:
+    """held has a Use for each PV of each volume that the node holds. running: the agent is to be believed."""
+    wanted = {use for pod in situation.pods for use in situation.uses(pod)}
+    waiting = {
+        use
+        for pod in situation.pods
+        if pod.status.phase == "Pending" and not pod.metadata.deletion_timestamp
+        for use in situation.uses(pod)
+    }
+    # The volumes of a node that is not running are failover's, with its guards, while they are listed.
+    busy = wanted | (situation.mounted if running else situation.listed)
+    found: dict[Kind, Set[Use]] = {"forgotten": held - busy}
+    if running:
+        found["unmapped"] = situation.mounted - situation.dead_mounts - held
+        found["unreported"] = (held & waiting) - situation.attached
+    name = situation.node.name
+    return {
+        Disagreement(kind, name, use) for kind, uses in found.items() for use in uses if use.driver == driver
+    }

@@ -1,0 +1,85 @@
+"""Judges every node, and starts what each one needs. All of it is derived afresh at each step."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from flexdriver.config import convert
+from flexdriver.control.failover import node_edits
+from flexdriver.control.failover.jobs import Jobs
+from flexdriver.control.failover.keys import CONFIRMED_OFF, FINALIZER, quarantine_of
+from flexdriver.control.failover.mover import Mover
+from flexdriver.control.failover.nudges import Nudges
+from flexdriver.control.failover.proofs import Proofs
+from flexdriver.control.failover.rescue import Rescue
+from flexdriver.control.failover.settings import FailoverSettings
+from flexdriver.control.failover.situation import lists_ours
+from flexdriver.control.failover.survey import Survey
+from flexdriver.control.failover.threads import InTurn
+from flexdriver.control.failover.verdict import State
+from flexdriver.control.failover.way_back import WayBack
+from flexdriver.control.runtime import Runtime
+from flexdriver.kube.objects import Node
+
+
+class Failover:
+    def __init__(
+        self, runtime: Runtime, clock: Callable[[], float] = time.monotonic, threads: InTurn | None = None
+    ) -> None:
+        """By default a step does all of its work before it returns."""
+        threads = threads or InTurn()
+        self.runtime = runtime
+        self.settings = convert(runtime.config.failover, FailoverSettings, "failover")
+        self.survey = Survey(runtime, self.settings, clock)
+        self.witnesses = self.survey.witnesses
+        self.proofs = Proofs(runtime, self.settings, self.witnesses, clock)
+        self._nudges = Nudges(runtime, clock)
+        self.mover = Mover(runtime, self.proofs, self._nudges, threads, clock)
+        self.rescue = Rescue(self.survey, self.mover)
+        self._way_back = WayBack(self.survey, self.mover)
+        self._jobs = Jobs(threads, clock)
+        for site in runtime.sites.values():
+            site.proof_of_off = self.proofs.is_off
+
+    def step(self) -> None:
+        """Call this a few times a second, on standby too: a new leader needs the history."""
+        states = self.survey.look()
+        acting = self.runtime.leadership.acting
+        troubled = set()
+        if acting and not self.survey.guards.stale:
+            troubled = {node.name for node, state in states if self._attend(node, state)}
+            if self._nudges.pending:
+                self._jobs.want("nudges", self.survey.clock(), self._nudges.step)
+        self._jobs.drop_others()
+        self.survey.publish(states, troubled)
+
+    def _attend(self, node: Node, state: State) -> bool:
+        """Start the node's jobs, and return whether it is in trouble."""
+        name, record = node.name, self.runtime.view.records.get(node.name)
+        if self._needs_finalizer(node) != (FINALIZER in node.metadata.finalizers):
+            self._jobs.want(f"finalizer of {name}", None, partial(self._set_finalizer, name))
+        if record and CONFIRMED_OFF in record.metadata.annotations:
+            cause = state, self.witnesses.silence(name) == 0, record.status.boot_id
+            self._jobs.want(f"confirmation of {name}", cause, partial(self.proofs.withdraw_if_alive, name))
+        if state in ("dead", "overdue"):
+            guards = self.survey.guards
+            pods = frozenset(pod.metadata.uid for pod in self.runtime.view.pods_by_node[name])
+            why = state, guards.majority_lost, node.metadata.deletion_timestamp, pods
+            self._jobs.want(f"failover of {name}", why, partial(self.rescue.attend, name))
+            return True
+        reported = record.status.volumes.values() if record else ()
+        dead = frozenset(volume.pv for volumes in reported for volume in volumes if volume.dead)
+        if state == "alive" and (dead or node.metadata.deletion_timestamp or quarantine_of(node)):
+            self._jobs.want(f"return of {name}", dead, partial(self._way_back.attend, name))
+            return True
+        return False
+
+    def _needs_finalizer(self, node: Node) -> bool:
+        """Kubernetes remembers a deleted Node's volumesInUse for six minutes, beyond anyone's reach."""
+        if node.metadata.deletion_timestamp and FINALIZER not in node.metadata.finalizers:
+            return False
+        return self.settings.mode == "on" and lists_ours(node, self.runtime.attachers)
+
+    def _set_finalizer(self, name: str) -> None:
+        self.runtime.leadership.check()
+        node_edits.set_finalizer(self.runtime.api, name, self._needs_finalizer)

@@ -1,0 +1,58 @@
+"""Runs each named job at most once at a time, and less often while it keeps being needed."""
+
+import logging
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from flexdriver.control.failover.threads import InTurn, Job
+from flexdriver.protocol import describe
+
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 5
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Slot:
+    cause: Hashable
+    running: bool = False
+    not_before: float = float("-inf")
+    pause: float = _FIRST_PAUSE
+
+
+class Jobs:
+    """`want` and `drop_others` belong to one thread."""
+
+    def __init__(self, threads: InTurn, clock: Callable[[], float]) -> None:
+        self._threads = threads
+        self._clock = clock
+        self._slots: dict[str, _Slot] = {}
+        self._wanted: set[str] = set()
+
+    def want(self, name: str, cause: Hashable, job: Job) -> None:
+        """Start the job unless it is running or resting. A new cause ends its rest."""
+        self._wanted.add(name)
+        slot = self._slots.get(name)
+        if slot is None or (slot.cause != cause and not slot.running):
+            slot = self._slots[name] = _Slot(cause)
+        if not slot.running and slot.not_before <= self._clock():
+            slot.running = True
+            self._threads.start(lambda: self._run(name, slot, job))
+
+    def drop_others(self) -> None:
+        """Forget the jobs that nobody has wanted since the last call."""
+        self._slots = {
+            name: slot for name, slot in self._slots.items() if slot.running or name in self._wanted
+        }
+        self._wanted = set()
+
+    def _run(self, name: str, slot: _Slot, job: Job) -> None:
+        try:
+            job()
+        except Exception as error:
+            log.warning("%s: %s", name, describe(error))
+        finally:
+            slot.not_before = self._clock() + slot.pause
+            slot.pause = min(2 * slot.pause, _LONGEST_PAUSE)
+            slot.running = False

@@ -1,0 +1,21 @@
+"""The names that failover reads and writes in Kubernetes. They are public, and never change."""
+
+from flexdriver.kube.objects import PREFIX, Node, Object, Taint
+
+QUARANTINED = PREFIX + "quarantined"
+"""A taint."""
+FAILOVER = PREFIX + "failover"
+"""An annotation on a pod or a Node."""
+FINALIZER = PREFIX + "volumes"
+CONFIRMED_OFF = PREFIX + "confirmed-off"
+"""An annotation on a node's record."""
+NUDGED = PREFIX + "nudged"
+"""An annotation on a pod."""
+
+
+def quarantine_of(node: Node) -> Taint | None:
+    return next((taint for taint in node.spec.taints if taint.key == QUARANTINED), None)
+
+
+def opted_out(subject: Object) -> bool:
+    return subject.metadata.annotations.get(FAILOVER, "").lower() == "false"

@@ -1,0 +1,224 @@
+"""The operator's commands, as the acting controller runs them."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from flexdriver.control.failover import node_edits, pause
+from flexdriver.control.failover.keys import CONFIRMED_OFF, opted_out, quarantine_of
+from flexdriver.control.failover.mover import Order
+from flexdriver.control.failover.plan import Plan, plan_moves
+from flexdriver.control.failover.situation import Situation
+from flexdriver.control.failover.verdict import Hold, holds
+from flexdriver.errors import BusyError, InputError
+from flexdriver.findings import Finding
+from flexdriver.kube.objects import Node
+from flexdriver.names import check_name
+from flexdriver.operations import Desk, Operation
+
+if TYPE_CHECKING:
+    from flexdriver.control.failover.failover import Failover
+
+
+class MoveRow(Struct, frozen=True):
+    volumes: list[str]
+    pods: list[str]
+    error: str = ""
+
+
+class StayRow(Struct, frozen=True):
+    pod: str
+    why: str
+
+
+class FenceReport(Struct, frozen=True):
+    node: str
+    state: str
+    dry_run: bool
+    moves: list[MoveRow] = []
+    stays: list[StayRow] = []
+    overrules: list[str] = []
+
+
+class NodeRow(Struct, frozen=True):
+    name: str
+    state: str
+    lease_age: float
+    silence: float | None
+    quarantined: bool
+    notes: list[str]
+
+
+class Status(Struct, frozen=True):
+    controller: str
+    mode: str
+    paused_until: datetime | None
+    holds: list[str]
+    nodes: list[NodeRow]
+
+
+class Fence(Operation[FenceReport], frozen=True):
+    NAME = "fence"
+
+    node: str
+    dry_run: bool = False
+    confirm_off: bool = False
+    approved: list[str] | None = None
+    """The PVs that the operator was shown. Any that came later stay."""
+
+    def run(self, desk: Desk) -> FenceReport:
+        failover = _failover(desk)
+        survey = failover.survey
+        if survey.guards.stale:
+            raise BusyError("the controller's view of the API server is stale; try again")
+        situation = survey.fresh_situation(check_name(self.node, "node"))
+        if situation is None and not (self.confirm_off and desk.runtime.view.records.get(self.node)):
+            raise InputError(f"there is no node {self.node}; see `kubectl get nodes`")
+        if self.confirm_off:
+            failover.proofs.confirm(self.node, dry_run=self.dry_run)
+        if situation is None:  # Kubernetes' detach, or drift repair, goes on from here.
+            return FenceReport(self.node, "deleted", self.dry_run)
+        if self.dry_run:
+            return self._report(failover, situation, plan_moves(situation), {})
+        with survey.node_locks[self.node]:
+            situation = survey.fresh_situation(self.node) or situation
+            plan = self._as_approved(plan_moves(situation))
+            order = Order(
+                situation, plan.moves, survey.state(self.node), "an operator ran `flexdriver fence`"
+            )
+            failures = failover.mover.carry_out(order) if plan.moves else {}
+        return self._report(failover, situation, plan, {use.pv: why for use, why in failures.items()})
+
+    def _as_approved(self, plan: Plan) -> Plan:
+        if self.approved is None:
+            return plan
+        moves = (move for move in plan.moves if all(use.pv in self.approved for use in move.volumes))
+        return Plan(tuple(moves), plan.stays)
+
+    def _report(
+        self, failover: "Failover", situation: Situation, plan: Plan, failures: dict[str, str]
+    ) -> FenceReport:
+        moves = [
+            MoveRow(
+                volumes=[use.pv for use in move.volumes],
+                pods=[pod.key for pod in move.pods],
+                error="; ".join(failures[use.pv] for use in move.volumes if use.pv in failures),
+            )
+            for move in plan.moves
+        ]
+        stays = [StayRow(stay.pod.key, stay.why) for stay in plan.stays]
+        overrules = [hold.why for hold in failover.survey.holds(situation.node)]
+        return FenceReport(self.node, failover.survey.state(self.node), self.dry_run, moves, stays, overrules)
+
+
+class ShowStatus(Operation[Status], frozen=True):
+    NAME = "failover-status"
+
+    def run(self, desk: Desk) -> Status:
+        failover, runtime = _failover(desk), desk.runtime
+        nodes = sorted(runtime.view.nodes.values(), key=lambda node: node.name)
+        return Status(
+            controller=runtime.node,
+            mode=failover.settings.mode,
+            paused_until=pause.paused_until(runtime),
+            holds=[hold.why for hold in _cluster_holds(failover)],
+            nodes=[_row(failover, node) for node in nodes],
+        )
+
+
+class Pause(Operation[Status], frozen=True):
+    NAME = "failover-pause"
+
+    seconds: float
+
+    def run(self, desk: Desk) -> Status:
+        pause.pause(desk.runtime, self.seconds)
+        return ShowStatus().run(desk)
+
+
+class Resume(Operation[Status], frozen=True):
+    NAME = "failover-resume"
+
+    def run(self, desk: Desk) -> Status:
+        pause.resume(desk.runtime)
+        return ShowStatus().run(desk)
+
+
+class Lift(Operation[bool], frozen=True):
+    """Safe at any time: the taint only steers the scheduler, and a node is cleaned before every map."""
+
+    NAME = "failover-lift"
+
+    node: str
+
+    def run(self, desk: Desk) -> bool:
+        runtime = desk.runtime
+        if (node := runtime.api.get(Node, check_name(self.node, "node"))) is None:
+            raise InputError(f"there is no node {self.node}; see `kubectl get nodes`")
+        if lifted := node_edits.lift_quarantine(runtime.api, self.node):
+            runtime.events.warning(node, "QuarantineLifted", "an operator ended the quarantine")
+        return lifted
+
+
+class CheckFailover(Operation[list[Finding]], frozen=True):
+    """Could a dead node's volumes move right now?"""
+
+    NAME = "failover-check"
+
+    def run(self, desk: Desk) -> list[Finding]:
+        failover = _failover(desk)
+        nodes = desk.runtime.view.nodes.values()
+        findings = [
+            Finding(
+                "error" if hold.name in ("stale", "majority") else "warning",
+                "failover",
+                f"nothing moves: {hold.why}",
+            )
+            for hold in _cluster_holds(failover)
+        ]
+        if unprobed := sorted(node.name for node in nodes if failover.witnesses.silence(node.name) is None):
+            message = (
+                f"no probe has ever been answered by {', '.join(unprobed)}; their pods move only once evicted"
+            )
+            findings.append(Finding("warning", "failover", message, "let the masters reach kubelet's port"))
+        for name, trouble in sorted(failover.survey.troubles.copy().items()):
+            findings += [Finding("error", f"node {name}", f"cannot fence {why}") for why in trouble.failures]
+        settings = failover.settings
+        if unknown := sorted(settings.fence_agents.keys() - {node.name for node in nodes}):
+            findings.append(
+                Finding("warning", "failover", f"failover.fence_agents names no Node: {', '.join(unknown)}")
+            )
+        unfenced = sorted(each.site.backend for each in desk.attachers.values() if not each.backend.can_fence)
+        if unfenced and not (settings.power_off or settings.fence_agents):
+            message = (
+                f"{', '.join(unfenced)} cannot fence, so a dead node's volumes wait for proof that it is off"
+            )
+            findings.append(Finding("warning", "failover", message, "set up failover.fence_agents"))
+        return findings or [Finding("ok", "failover", f"on, and all {len(nodes)} nodes have answered probes")]
+
+
+def _failover(desk: Desk) -> "Failover":
+    assert desk.runtime.failover
+    return desk.runtime.failover
+
+
+def _cluster_holds(failover: "Failover") -> list[Hold]:
+    return holds(failover.survey.guards_now())
+
+
+def _row(failover: "Failover", node: Node) -> NodeRow:
+    survey = failover.survey
+    signs = survey.witnesses.signs(node.name, survey.clock())
+    record, trouble = survey.runtime.view.records.get(node.name), survey.troubles.get(node.name)
+    notes = ["opted out"] if opted_out(node) else []
+    if record and CONFIRMED_OFF in record.metadata.annotations:
+        notes.append("confirmed off")
+    if trouble:
+        notes += [f"held: {trouble.hold.name}"] if trouble.hold else []
+        notes += [f"pods left alone: {trouble.left_alone}"] if trouble.left_alone else []
+        notes += trouble.failures
+    quarantined = quarantine_of(node) is not None
+    return NodeRow(
+        node.name, survey.state(node.name), round(signs.lease_age, 1), signs.silence, quarantined, notes
+    )

@@ -1,0 +1,177 @@
+"""Which of a node's pods may move, and with which volumes? Pure functions of a Situation."""
+
+from collections.abc import Iterator, Set
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+
+from flexdriver.control.failover.keys import FAILOVER, QUARANTINED, opted_out
+from flexdriver.control.failover.situation import Situation, Use
+from flexdriver.kube.objects import Node, PersistentVolume, Pod
+
+# Sources that are never attached to a node, and hold nothing that a new pod would miss.
+_PORTABLE = {"configMap", "csi", "downwardAPI", "emptyDir", "gitRepo", "image", "nfs", "projected", "secret"}
+_CLAIMS = {"persistentVolumeClaim", "ephemeral"}
+_YOUNG = timedelta(minutes=1)
+
+
+class Move(Struct, frozen=True):
+    """Pods that share volumes, and so go together or not at all. With no pod: a volume left behind."""
+
+    pods: tuple[Pod, ...]
+    volumes: tuple[Use, ...]
+
+
+class Stay(Struct, frozen=True):
+    pod: Pod
+    why: str
+
+
+class Plan(Struct, frozen=True):
+    moves: tuple[Move, ...] = ()
+    stays: tuple[Stay, ...] = ()
+
+    @property
+    def volumes(self) -> list[Use]:
+        return sorted(use for move in self.moves for use in move.volumes)
+
+
+def plan_moves(situation: Situation) -> Plan:
+    """Plan for a node that is dead."""
+    moves: list[Move] = []
+    stays: list[Stay] = []
+    groups = _groups(situation)
+    for group in groups:
+        reasons = {pod.key: why for pod in group.pods if (why := why_it_stays(pod, situation))}
+        if reasons:
+            shared = f"it shares a volume with {next(iter(reasons))}, which stays"
+            stays += [Stay(pod, reasons.get(pod.key, shared)) for pod in group.pods]
+        else:
+            moves.append(group)
+    in_use = {(use.driver, situation.volume_of(use)) for group in groups for use in group.volumes}
+    unused = situation.listed - {use for group in groups for use in group.volumes}
+    moves += [Move((), (use,)) for use in sorted(unused) if (use.driver, use.pv) not in in_use]
+    return Plan(tuple(moves), tuple(stays))
+
+
+def given_up(plan: Plan, situation: Situation, lost: Set[Use]) -> tuple[Move, ...]:
+    """Return the moves that need no second witness: their pods were evicted, or have lost a volume."""
+    return tuple(
+        move
+        for move in plan.moves
+        if all(pod.metadata.uid in situation.evicted for pod in move.pods)
+        or not lost.isdisjoint(move.volumes)
+    )
+
+
+def plan_restarts(situation: Situation, lost: Set[Use], now: datetime) -> tuple[list[Pod], list[Stay]]:
+    """Return the pods of a live node that must be deleted, and those that ought to be but may not."""
+    restarts, stays = [], []
+    for pod in situation.pods:
+        uses = situation.uses(pod)
+        if pod.metadata.deletion_timestamp or not (uses if situation.deleted else uses & lost):
+            continue
+        if situation.deleted:
+            restarts.append(pod)
+        elif opted_out(pod) or not _controller_kind(pod):
+            stays.append(Stay(pod, why_it_stays(pod, situation)))
+        elif not _is_successor(pod, now):
+            restarts.append(pod)
+    return restarts, stays
+
+
+def is_clean(situation: Situation, lost: Set[Use], stays: list[Stay]) -> bool:
+    """Say whether a live node has done with its dead mounts, but for those of pods that stay."""
+    kept = {use for stay in stays for use in situation.uses(stay.pod)}
+    return not situation.deleted and lost <= kept
+
+
+def why_it_stays(pod: Pod, situation: Situation) -> str:
+    """Return why a pod is left alone, or nothing if it may move."""
+    if situation.deleted:  # But for our finalizer, Kubernetes would have deleted every pod.
+        return ""
+    if opted_out(pod):
+        return f'it has the annotation {FAILOVER}: "false"'
+    if why := next(_foreign_volumes(pod, situation), ""):
+        return why
+    if pod.metadata.uid in situation.evicted:
+        return ""
+    if _controller_kind(pod) in ("", "DaemonSet"):
+        return "nothing would recreate it on another node"
+    if _tolerates_quarantine(pod):
+        return f"it tolerates the taint {QUARANTINED}, so its successor could land on the same node"
+    return ""
+
+
+def _groups(situation: Situation) -> list[Move]:
+    groups: list[tuple[set[tuple[str, str]], list[Pod]]] = []
+    for pod in situation.pods:
+        volumes, pods = {(use.driver, situation.volume_of(use)) for use in situation.uses(pod)}, [pod]
+        if not volumes:
+            continue
+        for joined in [group for group in groups if group[0] & volumes]:
+            groups.remove(joined)
+            volumes, pods = volumes | joined[0], joined[1] + pods
+        groups.append((volumes, pods))
+    return [
+        Move(tuple(pods), tuple(sorted({use for pod in pods for use in situation.uses(pod)})))
+        for _, pods in groups
+    ]
+
+
+def _foreign_volumes(pod: Pod, situation: Situation) -> Iterator[str]:
+    for claim in pod.claims:
+        if (pv := situation.pvs.get(claim)) is None:
+            yield f"its claim {claim} is not bound to a known volume"
+        elif pv.driver not in situation.drivers and not _is_shared_file_system(pv, situation.node):
+            yield f"its volume {pv.name} belongs to another driver, and flexdriver cannot fence it"
+    for volume in pod.spec.volumes:
+        if "hostPath" in volume:
+            if pod.metadata.annotations.get(FAILOVER, "").lower() != "true":
+                yield (
+                    f"its volume {volume['name']} is a folder of the node; if any node's will do, "
+                    f'annotate the pod with {FAILOVER}: "true"'
+                )
+        elif not _is_ours_or_portable(volume, situation):
+            yield f"its volume {volume['name']} belongs to another driver, and flexdriver cannot fence it"
+
+
+def _is_ours_or_portable(volume: dict[str, Any], situation: Situation) -> bool:
+    if "flexVolume" in volume:
+        return volume["flexVolume"]["driver"] in situation.drivers
+    return volume.keys() - {"name"} <= _PORTABLE | _CLAIMS
+
+
+def _is_shared_file_system(pv: PersistentVolume, node: Node) -> bool:
+    if pv.spec.nfs is not None:
+        return True
+    if not pv.spec.csi or not {"ReadWriteMany", "ReadOnlyMany"} & set(pv.spec.access_modes):
+        return False
+    attachment = f"kubernetes.io/csi/{pv.spec.csi.get('driver')}^{pv.spec.csi.get('volumeHandle')}"
+    return all(each.name != attachment for each in node.status.volumes_attached)
+
+
+def _controller_kind(pod: Pod) -> str:
+    """A static pod's owner is its Node, which recreates nothing."""
+    owners = pod.metadata.owner_references
+    return next((owner.kind for owner in owners if owner.controller and owner.kind != "Node"), "")
+
+
+def _tolerates_quarantine(pod: Pod) -> bool:
+    return any(
+        each.effect in ("", "NoSchedule")
+        and (
+            each.key in ("", QUARANTINED)
+            if each.operator == "Exists"
+            else (each.key, each.value) == (QUARANTINED, "")
+        )
+        for each in pod.spec.tolerations
+    )
+
+
+def _is_successor(pod: Pod, now: datetime) -> bool:
+    """One that the taint cannot keep away would be deleted over and over while the dead mount goes."""
+    created = pod.metadata.creation_timestamp
+    young = created is not None and now - created < _YOUNG
+    return pod.status.phase == "Pending" and young and _tolerates_quarantine(pod)

@@ -1,0 +1,19 @@
+"""Starts failover and drift repair in the controller."""
+
+from flexdriver.control.drift import Drift
+from flexdriver.control.failover import operations  # noqa: F401 - importing registers them
+from flexdriver.control.failover.failover import Failover
+from flexdriver.control.failover.prober import Prober
+from flexdriver.control.failover.threads import SideBySide, repeat
+from flexdriver.control.runtime import Runtime
+
+_STEP_SECONDS = 0.5
+
+
+def start_failover(runtime: Runtime) -> None:
+    failover = runtime.failover = Failover(runtime, threads=SideBySide())
+    memory = runtime.config.state_dir / "control" / "probed.json"
+    prober = Prober(failover.witnesses, failover.settings.after, memory)
+    repeat("probes", lambda: prober.round(runtime.view.nodes.values()), prober.period)
+    repeat("failover", failover.step, _STEP_SECONDS)
+    repeat("drift", Drift(failover, SideBySide()).step, 1)

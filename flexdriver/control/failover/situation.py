@@ -1,0 +1,103 @@
+"""A snapshot of one node, with its pods and volumes, for the decisions to work on."""
+
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
+
+from flexdriver.control.runtime import Runtime
+from flexdriver.kube.objects import Node, PersistentVolume, Pod
+from flexdriver.kube.records import NodeRecord
+
+_IN_NODE_STATUS = "flexvolume-"
+
+
+class Use(Struct, frozen=True, order=True):
+    """One of our volumes, as Kubernetes knows it."""
+
+    driver: str
+    pv: str
+
+    @property
+    def attachment(self) -> str:
+        """Its name in a Node's status."""
+        return f"{_IN_NODE_STATUS}{self.driver}/{self.pv}"
+
+
+class Situation(Struct, frozen=True):
+    node: Node
+    drivers: frozenset[str]
+    pods: tuple[Pod, ...] = ()
+    """Those that have not finished."""
+    pvs: dict[str, PersistentVolume] = {}
+    """By the key of the claim. A claim that is unknown or unbound is missing."""
+    evicted: frozenset[str] = frozenset()
+    """The UIDs of deleted pods whose grace period is over."""
+    mounted: frozenset[Use] = frozenset()
+    dead_mounts: frozenset[Use] = frozenset()
+    """Both as the agent last reported."""
+
+    @property
+    def deleted(self) -> bool:
+        return self.node.metadata.deletion_timestamp is not None
+
+    @property
+    def attached(self) -> set[Use]:
+        return parse_uses((each.name for each in self.node.status.volumes_attached), self.drivers)
+
+    @property
+    def listed(self) -> set[Use]:
+        """What is in either of the Node's lists."""
+        return self.attached | parse_uses(self.node.status.volumes_in_use, self.drivers)
+
+    def uses(self, pod: Pod) -> set[Use]:
+        pvs = (self.pvs[claim] for claim in pod.claims if claim in self.pvs)
+        inline = (volume for volume in pod.spec.volumes if "flexVolume" in volume)
+        found = {Use(pv.driver, pv.name) for pv in pvs}
+        found |= {Use(volume["flexVolume"]["driver"], volume["name"]) for volume in inline}
+        return {use for use in found if use.driver in self.drivers}
+
+    def volume_of(self, use: Use) -> str:
+        """Return its name on the storage, which two PVs may share."""
+        return next((pv.volume for pv in self.pvs.values() if pv.name == use.pv), use.pv)
+
+
+def parse_uses(attachments: Iterable[str], drivers: Collection[str]) -> set[Use]:
+    split = (name.removeprefix(_IN_NODE_STATUS).rpartition("/") for name in attachments)
+    return {Use(driver, pv) for driver, _, pv in split if driver in drivers}
+
+
+def lists_ours(node: Node, drivers: Collection[str]) -> bool:
+    """The same as bool(Situation.listed), and quick enough to ask of every node all the time."""
+    prefixes = tuple(f"{_IN_NODE_STATUS}{driver}/" for driver in drivers)
+    return any(name.startswith(prefixes) for name in node.status.volumes_in_use) or any(
+        each.name.startswith(prefixes) for each in node.status.volumes_attached
+    )
+
+
+def is_unfinished(pod: Pod) -> bool:
+    return pod.status.phase not in ("Succeeded", "Failed")
+
+
+def snapshot(
+    runtime: Runtime,
+    node: Node,
+    pods: Iterable[Pod],
+    record: NodeRecord | None,
+    evicted: frozenset[str] = frozenset(),
+) -> Situation:
+    unfinished = tuple(sorted(filter(is_unfinished, pods), key=lambda pod: pod.key))
+    pvs = {claim: runtime.view.pv_of(claim) for pod in unfinished for claim in pod.claims}
+    reported = [
+        (Use(driver, volume.pv), volume)
+        for driver, attacher in runtime.attachers.items()
+        for volume in (record.status.volumes.get(attacher.site.backend, ()) if record else ())
+    ]
+    return Situation(
+        node,
+        frozenset(runtime.attachers),
+        unfinished,
+        {claim: pv for claim, pv in pvs.items() if pv},
+        evicted,
+        mounted=frozenset(use for use, volume in reported if volume.mounted),
+        dead_mounts=frozenset(use for use, volume in reported if volume.dead),
+    )

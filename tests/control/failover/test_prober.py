@@ -1,0 +1,63 @@
+import select
+import socket
+from contextlib import ExitStack
+
+import msgspec
+import pytest
+
+from flexdriver.control.failover.prober import Prober, knock
+from flexdriver.control.failover.witnesses import Witnesses
+from flexdriver.kube.objects import Node
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as server:
+        yield server
+
+
+@pytest.fixture
+def silence(listener):
+    """Call it to fill the listener's queue, after which the kernel drops each SYN."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(socket.create_connection(listener.getsockname()))
+
+
+def node_at(address, port):
+    status = {
+        "addresses": [{"type": "InternalIP", "address": address}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
+    }
+    return msgspec.convert({"metadata": {"name": "a"}, "status": status}, Node)
+
+
+def test_an_open_port_answers_and_its_server_sees_no_connection(listener):
+    target = listener.getsockname()
+    assert knock([target], 5) == {target: True}
+    assert select.select([listener], [], [], 0.3)[0] == []
+
+
+def test_a_refusal_is_an_answer():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert knock([closed.getsockname()], 5) == {closed.getsockname(): True}
+
+
+def test_silence_counts_only_for_an_address_that_has_answered_even_before_a_restart(
+    listener, silence, tmp_path
+):
+    def silence_after_rounds(memory, node):
+        witnesses = Witnesses()
+        prober = Prober(witnesses, 1, tmp_path / memory)
+        for _ in range(2):
+            prober.round([node])
+        return witnesses.silence("a")
+
+    node = node_at(*listener.getsockname())
+    assert silence_after_rounds("one", node) == 0
+    (tmp_path / "moved").write_text('{"a": ["127.0.0.2", 1]}')
+    (tmp_path / "damaged").write_text("{")
+    silence()
+    assert silence_after_rounds("one", node) >= 1
+    assert silence_after_rounds("moved", node) is None
+    assert silence_after_rounds("damaged", node) is None

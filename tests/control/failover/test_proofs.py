@@ -1,0 +1,171 @@
+"""Storage that cannot fence, or whose detach hangs."""
+
+import pytest
+
+from flexdriver.control.failover.operations import Fence
+from flexdriver.errors import BusyError, RefusedError, UnreachableError
+from flexdriver.kube.objects import Lease, Node, Pod
+from flexdriver.kube.records import NodeRecord
+
+NO_FENCE = {"can_fence": False, "admits_any_host": True}
+PASSWORD = "correct-horse"
+
+# Follows the fence-agents' interface: options on stdin, and 2 from `status` for a machine that is off.
+AGENT = """#!/bin/sh
+cd "$(dirname "$0")"
+echo "$@" >>arguments
+tee -a input >last
+[ ! -e broken ] || { cat last >&2; exit "$(cat broken)"; }
+grep -qx action=off last && { [ -e stuck ] || touch off; exit 0; }
+[ -e off ] && { echo "Status: OFF"; exit 2; }
+echo "Status: ON"
+"""
+
+
+@pytest.fixture
+def with_agent(make_world, tmp_path):
+    agent = tmp_path / "fence_test"
+    agent.write_text(AGENT)
+    agent.chmod(0o755)
+    entry = {"agent": str(agent), "options": {"ip": "bmc-a", "lanplus": 1}, "credentials_secret": "bmc"}
+    world = make_world({"fence_agents": {"a": entry}}, **NO_FENCE)
+    world.secrets["bmc"] = {"username": "admin", "password": PASSWORD}
+    return world
+
+
+def give_switch(world):
+    off = set()
+    world.backend.power_off = lambda host: off.add(host.name)
+    world.backend.is_off = lambda host: host.name in off
+    return off
+
+
+def test_without_a_proof_nothing_moves_and_an_event_says_what_would_do(make_world):
+    world = make_world(**NO_FENCE)
+    off = give_switch(world)
+    world.power_off("a")
+    world.run(300)
+    assert world.is_untouched()
+    assert not world.site.saved["data"].releasing
+    assert off == set()
+    assert world.said("db", "flexdriver fence a --confirm-off")
+
+    off.add("a")
+    world.run(6)
+    assert world.has_moved()
+
+
+def test_a_source_that_fails_proves_nothing(make_world):
+    world = make_world(**NO_FENCE)
+
+    def is_off(host):
+        raise UnreachableError("the cloud is down")
+
+    world.backend.is_off = is_off
+    world.power_off("a")
+    world.run(60)
+    assert world.is_untouched()
+
+
+def test_the_cloud_stops_the_machine_if_that_is_allowed(make_world):
+    world = make_world({"power_off": True}, **NO_FENCE)
+    give_switch(world)
+    world.power_off("a")
+    world.run(15)
+    assert world.has_moved()
+    assert world.said("a", "PoweredOff")
+
+
+def test_a_machine_is_not_stopped_on_one_witness_or_under_a_pod_that_opted_out(make_world):
+    world = make_world({"power_off": True}, **NO_FENCE)
+    off = give_switch(world)
+    world.add_pod("out", "other", annotations={"flexdriver.io/failover": "false"})
+    world.power_off("a")
+    world.run(60)
+    world.answering.add("a")
+    world.api.remove(Pod, "ns/out")
+    world.run(60)
+    assert off == set()
+    assert world.holders("other") == ["a"]
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_detach_that_hangs_is_ended_by_stopping_the_machine(make_world, allowed):
+    world = make_world({"power_off": allowed})
+    off = give_switch(world)
+
+    def unmap(run):
+        if not off:
+            raise BusyError("still detaching")
+        run()
+
+    world.array.hooks["unmap"] = unmap
+    world.power_off("a")
+    world.run(30)
+    assert world.has_moved() if allowed else world.said("db", "failover.power_off")
+
+
+def test_a_fence_agent_gets_its_secrets_on_stdin(with_agent, tmp_path):
+    with_agent.power_off("a")
+    with_agent.run(15)
+    assert with_agent.has_moved()
+    assert (
+        f"ip=bmc-a\nlanplus=1\nusername=admin\npassword={PASSWORD}\naction=off\n"
+        in (tmp_path / "input").read_text()
+    )
+    assert not (tmp_path / "arguments").read_text().strip()
+
+
+@pytest.mark.parametrize(("fault", "code"), [("stuck", ""), ("broken", "1"), ("broken", "2")])
+def test_a_fence_agent_that_does_not_report_off_moves_nothing(with_agent, tmp_path, caplog, fault, code):
+    (tmp_path / fault).write_text(code)
+    with_agent.power_off("a")
+    with_agent.run(25)
+    assert with_agent.is_untouched()
+    assert with_agent.said("db", "FenceFailed")
+    assert PASSWORD not in f"{with_agent.events}{caplog.text}"
+
+
+@pytest.mark.parametrize("alive", ["renewing", "answering"])
+def test_an_operator_cannot_confirm_that_a_running_machine_is_off(make_world, alive):
+    world = make_world(**NO_FENCE)
+    world.power_off("a")
+    getattr(world, alive).add("a")
+    world.run(30)
+    with pytest.raises(RefusedError, match="does not look off"):
+        world.perform(Fence("a", confirm_off=True))
+    assert world.is_untouched()
+
+
+@pytest.mark.parametrize("life", ["renewing", "answering", "boot"])
+def test_an_operators_word_lasts_until_the_node_shows_life(make_world, life):
+    world = make_world(**NO_FENCE)
+    world.power_off("a")
+    world.run(30)
+    world.perform(Fence("a", confirm_off=True))
+    assert world.has_moved()
+    world.restart_controller()
+    host = world.attacher.host("a")
+    assert world.site.is_off(world.backend, host)
+
+    if life == "boot":
+        world.api.edit(NodeRecord, "a", {"status": {"bootID": "new"}})
+    else:
+        getattr(world, life).add("a")
+    world.run(1)
+    world.power_off("a")
+    world.run(30)
+    assert not world.site.is_off(world.backend, host)
+
+
+def test_a_deleted_node_can_be_confirmed_off(make_world):
+    world = make_world(**NO_FENCE)
+    world.power_off("a")
+    world.api.remove(Pod, "ns/db")
+    world.api.remove(Node, "a")
+    world.api.remove(Lease, "kube-node-lease/a")
+    world.run(120)
+    assert world.holders("data") == ["a"]
+    world.perform(Fence("a", confirm_off=True))
+    world.run(30)
+    assert world.holders("data") == []

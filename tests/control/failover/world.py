@@ -1,0 +1,227 @@
+"""The real failover code between an API server, a storage array and nodes that are all in memory."""
+
+import copy
+import itertools
+from types import SimpleNamespace
+
+import msgspec
+
+from flexdriver.config import ClusterConfig, Config
+from flexdriver.control.attacher import Attacher
+from flexdriver.control.drift import Drift
+from flexdriver.control.failover.failover import Failover
+from flexdriver.control.failover.keys import quarantine_of
+from flexdriver.errors import AbsentError, RefusedError
+from flexdriver.kube.api import ConflictError
+from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod
+from flexdriver.kube.records import NodeRecord
+from flexdriver.kube.view import View
+from flexdriver.operations import Desk
+from flexdriver.protocol import Options
+from tests.control.failover import objects
+from tests.control.failover.objects import DRIVER
+from tests.control.model import Array, ArrayBackend, MemorySite
+
+LEASES = "kube-node-lease"
+
+
+def _merged(old, patch):
+    if not isinstance(patch, dict):
+        return patch
+    old = old if isinstance(old, dict) else {}
+    merged = {**old, **{key: _merged(old.get(key), value) for key, value in patch.items()}}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+class MemoryApi:
+    """Each change reaches the view at once, unless `stalled`."""
+
+    def __init__(self):
+        self.view = View(self)
+        self.stalled = False
+        self.changes = []
+        self.before_change = lambda: None
+        self._stored = {}
+        self._versions = itertools.count()
+
+    def put(self, kind, body):
+        body = _merged(copy.deepcopy(body), {"metadata": {"resourceVersion": str(next(self._versions))}})
+        item = msgspec.convert(body, kind)
+        self._stored[kind, item.key] = body
+        self._show(kind, item.key, item)
+        return item
+
+    def edit(self, kind, key, patch):
+        return self.put(
+            kind, _merged(self._stored[kind, key], msgspec.json.decode(msgspec.json.encode(patch)))
+        )
+
+    def remove(self, kind, key):
+        del self._stored[kind, key]
+        self._show(kind, key, None)
+
+    def get(self, kind, name, namespace=""):
+        body = self._stored.get((kind, f"{namespace}/{name}".lstrip("/")))
+        return body and msgspec.convert(body, kind)
+
+    def all(self, kind, fields=""):
+        items = [msgspec.convert(body, kind) for (its, _), body in self._stored.items() if its is kind]
+        return [each for each in items if not fields or fields == f"spec.nodeName={each.spec.node_name}"]
+
+    def create(self, kind, body, namespace=""):
+        if self.get(kind, body["metadata"]["name"], namespace):
+            raise ConflictError("exists")
+        return self.put(kind, _merged(body, {"metadata": {"namespace": namespace}}))
+
+    def patch(self, kind, name, body, namespace="", status=False):
+        self.before_change()
+        if (item := self.get(kind, name, namespace)) is None:
+            raise AbsentError(name)
+        if body.get("metadata", {}).get("resourceVersion") not in (None, item.metadata.resource_version):
+            raise ConflictError("changed")
+        assert status == ("status" in body), "the API server would ignore this patch"
+        self.changes.append(f"patch {name}")
+        return self.edit(kind, item.key, body)
+
+    def delete(self, target, grace=None):
+        self.before_change()
+        kind = type(target)
+        item = self.get(kind, target.name, target.metadata.namespace)
+        if item and item.metadata.uid == target.metadata.uid:
+            self.changes.append(f"delete {target.name}")
+            if kind is Pod and grace != 0:
+                self.edit(kind, item.key, {"metadata": objects.DELETED})
+            else:
+                self.remove(kind, item.key)
+
+    def _show(self, kind, key, item):
+        for mirror in self.view.mirrors:
+            if mirror._kind is kind and not self.stalled:
+                mirror._apply(key, item)
+
+
+class _Site(MemorySite):
+    def claimant(self, host_id):
+        return host_id
+
+    def is_off(self, backend, host):
+        return self.proof_of_off(backend, host)
+
+
+class World:
+    """Five nodes, a to e. `renewing` and `answering` name those whose kubelet and whose kernel are up."""
+
+    def __init__(self, folder, settings=None, **traits):
+        self.now = 0.0
+        self.api = MemoryApi()
+        self.array = Array()
+        self.site = _Site(folder)
+        self.backend = ArrayBackend(self.array, folder, **traits)
+        self.attacher = Attacher(self.backend, self.site, lambda: self.now)
+        self.events = []
+        self.secrets = {}
+        self.leading = True
+        self.renewing, self.answering = set("abcde"), set("abcde")
+        self.runtime = SimpleNamespace(
+            config=Config(failover=settings or {}),
+            cluster=ClusterConfig(),
+            node="master",
+            api=self.api,
+            view=self.api.view,
+            events=SimpleNamespace(normal=self._say, warning=self._say),
+            leadership=SimpleNamespace(acting=True, check=self._check_leading),
+            sites={"array": self.site},
+            attachers={DRIVER: self.attacher},
+            read_secret=self.secrets.__getitem__,
+        )
+        self.site.check_acting = self._check_leading
+        self.set_watching(True)
+        for name in "abcde":
+            self.api.put(Node, objects.node(name))
+            self.api.put(NodeRecord, {"metadata": {"name": name}, "spec": {"hosts": {"array": name}}})
+        self.restart_controller()
+
+    def restart_controller(self):
+        self.failover = self.runtime.failover = Failover(self.runtime, lambda: self.now)
+        self.drift = Drift(self.failover)
+        for name in "abcde":  # The prober's memory.
+            self.failover.witnesses.see_probe(name, answered=True)
+        self.run(2)
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            for name in sorted(self.renewing):
+                metadata = {"name": name, "namespace": LEASES}
+                self.api.put(Lease, {"metadata": metadata, "spec": {"renewTime": str(self.now)}})
+            for name in "abcde":
+                self.failover.witnesses.see_probe(name, name in self.answering, 1)
+            self.failover.step()
+            self.drift.step()
+
+    def perform(self, operation):
+        return operation.run(Desk(self.runtime.config, self.runtime.attachers, None, print, self.runtime))
+
+    def set_watching(self, watching):
+        for mirror in self.api.view.mirrors:
+            mirror.watching_since = 1 if watching else None
+
+    def add_volume(self, name, on=None, volume=None):
+        self.array.sizes[volume or name] = 100
+        self.api.put(PersistentVolume, objects.pv(name, volume))
+        claim = {"metadata": {"name": name, "namespace": "ns"}, "spec": {"volumeName": name}}
+        self.api.put(PersistentVolumeClaim, claim)
+        if on:
+            self.attacher.attach(Options(name, name), on)
+
+    def add_pod(self, name, *volumes, on="a", **options):
+        """A pod that runs, with volumes that are mapped, mounted and in both of the Node's lists."""
+        for volume in volumes:
+            self.add_volume(volume, on)
+        self.api.put(Pod, objects.pod(name, *volumes, on=on, **options))
+        every = sorted({*self.in_use(on), *volumes})
+        self.api.edit(Node, on, {"status": objects.node(on, every, every)["status"]})
+        self.report(on, mounted=every)
+
+    def report(self, node, mounted=(), dead=()):
+        volumes = [{"pv": pv, "mounted": True, "dead": pv in dead} for pv in (*mounted, *dead)]
+        self.api.edit(NodeRecord, node, {"status": {"volumes": {"array": volumes}}})
+
+    def power_off(self, *names):
+        self.renewing -= set(names)
+        self.answering -= set(names)
+        self.site.silent |= set(names)
+
+    def power_on(self, *names):
+        self.renewing |= set(names)
+        self.answering |= set(names)
+        self.site.silent -= set(names)
+
+    def holders(self, volume):
+        return [holder.id for holder in self.attacher.storage.holders(self.backend.find(volume))]
+
+    def pod(self, name):
+        return self.api.get(Pod, name, "ns")
+
+    def in_use(self, node="a"):
+        return [name.rpartition("/")[2] for name in self.api.get(Node, node).status.volumes_in_use]
+
+    def is_quarantined(self, node="a"):
+        return quarantine_of(self.api.get(Node, node)) is not None
+
+    def said(self, subject, text):
+        return any(name == subject and text in event for name, event in self.events)
+
+    def has_moved(self, pod="db", volume="data"):
+        return not self.holders(volume) and not self.pod(pod) and volume not in self.in_use()
+
+    def is_untouched(self, pod="db", volume="data"):
+        running = self.pod(pod) and not self.pod(pod).metadata.deletion_timestamp
+        return running and self.holders(volume) == ["a"] and volume in self.in_use()
+
+    def _say(self, subject, reason, message):
+        self.events.append((subject.name, f"{reason}: {message}"))
+
+    def _check_leading(self):
+        if not self.leading:
+            raise RefusedError("this controller is on standby")
