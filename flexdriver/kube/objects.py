@@ -219,7 +219,7 @@ class PersistentVolume(Object, frozen=True):
     @property
     def attachment(self) -> str:
         """Its name in a Node's volumesInUse and volumesAttached."""
-        return f"flexvolume-{self.driver}/{self.name}"
+        return f"{self.driver}/{self.name}"
 
 
 class Resources(Part, frozen=True):

@@ -8,8 +8,6 @@ from flexdriver.control.runtime import Runtime
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 from flexdriver.kube.records import NodeRecord
 
-_IN_NODE_STATUS = "flexvolume-"
-
 
 class Use(Struct, frozen=True, order=True):
     """One of our volumes, as Kubernetes knows it."""
@@ -20,7 +18,7 @@ class Use(Struct, frozen=True, order=True):
     @property
     def attachment(self) -> str:
         """Its name in a Node's status."""
-        return f"{_IN_NODE_STATUS}{self.driver}/{self.pv}"
+        return f"{self.driver}/{self.pv}"
 
 
 class Situation(Struct, frozen=True):
@@ -62,13 +60,13 @@ class Situation(Struct, frozen=True):
 
 
 def parse_uses(attachments: Iterable[str], drivers: Collection[str]) -> set[Use]:
-    split = (name.removeprefix(_IN_NODE_STATUS).rpartition("/") for name in attachments)
+    split = (name.rpartition("/") for name in attachments)
     return {Use(driver, pv) for driver, _, pv in split if driver in drivers}
 
 
 def lists_ours(node: Node, drivers: Collection[str]) -> bool:
     """The same as bool(Situation.listed), and quick enough to ask of every node all the time."""
-    prefixes = tuple(f"{_IN_NODE_STATUS}{driver}/" for driver in drivers)
+    prefixes = tuple(f"{driver}/" for driver in drivers)
     return any(name.startswith(prefixes) for name in node.status.volumes_in_use) or any(
         each.name.startswith(prefixes) for each in node.status.volumes_attached
     )

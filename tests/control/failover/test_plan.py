@@ -97,7 +97,7 @@ def test_an_inline_volume_of_ours_is_not_taken_for_one_left_behind():
 
 def test_volumes_left_behind_move_and_other_drivers_do_not():
     on = node(in_use=["one"], attached=["two"])
-    on["status"]["volumesInUse"] += ["flexvolume-other/one/x", "kubernetes.io/csi/fs^h"]
+    on["status"]["volumesInUse"] += ["other/one/x", "kubernetes.io/csi/fs^h"]
     assert summary(plan_moves(situation(on=on))) == [([], ["one"]), ([], ["two"])]
 
 
