@@ -62,6 +62,7 @@ spec:
             - {name: plugins, mountPath: /plugins}
             - {name: state, mountPath: /var/lib/flexdriver}
             - {name: etc, mountPath: /etc/flexdriver}
+            - {name: files, mountPath: /etc/flexdriver/files, readOnly: true}
             - {name: log, mountPath: /var/log}
             - {name: tmp, mountPath: /tmp}
       volumes:
@@ -72,5 +73,7 @@ spec:
         - name: state # state_dir in the config.
           hostPath: {path: /var/lib/flexdriver, type: DirectoryOrCreate}
         - {name: etc, emptyDir: {}}
+        - name: files # For ca_file and other files that the config names.
+          secret: {secretName: flexdriver-files, optional: true}
         - {name: log, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
