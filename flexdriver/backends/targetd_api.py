@@ -14,6 +14,7 @@ NAME_EXISTS, NO_VOLUME, NO_EXPORT = -50, -103, -151
 _NO_POOL = -110
 _REMEDIES = {
     "requires thin": "snapshots and clones need a thin pool",
+    "wwn not valid": "give the node an initiator name of the form iqn.2000-01.com.example:name",
     "insufficient free": "the pool is full: extend it, or ask for less",
 }
 
