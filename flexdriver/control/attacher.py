@@ -1,7 +1,6 @@
 """The one-writer rule: attach, detach and isattached for one backend."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,9 +11,9 @@ from msgspec.structs import replace
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
 from flexdriver.control.census import Census
 from flexdriver.control.host_queue import HostQueue
-from flexdriver.control.in_flight import Change, InFlight
+from flexdriver.control.in_flight import InFlight
 from flexdriver.control.recorded import RecordedHolders
-from flexdriver.control.site import Site
+from flexdriver.control.site import Change, Request, Site
 from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, UnreachableError
 from flexdriver.locator import Locator
 from flexdriver.protocol import Options
@@ -32,7 +31,7 @@ class Attacher:
         self.storage = backend if backend.can_fence else RecordedHolders(backend, site)
         """Whom to ask about holders."""
         self.census = Census(self.storage.all_holders, clock)
-        self._in_flight = InFlight(backend.settle_time, backend.reuses_addresses, clock)
+        self.in_flight = InFlight(backend, site, clock)
         self._queues: dict[str, HostQueue] = {}
 
     def attach(self, options: Options, node: str) -> Locator:
@@ -43,7 +42,7 @@ class Attacher:
             self.site.claim(host)
             holders = self.storage.holders(volume)
             _refuse_others(volume, host, holders)
-            self._in_flight.check(volume.name, host.id, new_map=not holders)
+            self.in_flight.check("map", volume.name, node, is_done=bool(holders))
             if options.pv != volume.name:
                 self._alias(volume, options.pv)
             access = self._finished_access(volume, host) if holders else None
@@ -133,7 +132,6 @@ class Attacher:
         if not resuming and self.site.note_of(volume).offered_to:
             self.site.change_note(volume.name, lambda note: replace(note, origin="", offered_to=""))
         with self._queue(host).mapping(volume.name, partial(self.storage.held_by, host), resuming):
-            self._in_flight.check(volume.name, host.id, new_map=True)
             holders = self._change("map", volume, host)
         if not resuming and _among(host, holders) and len(holders) > 1:
             log.warning("lost a race for %s; unmapping it from %s again", volume.name, host.name)
@@ -150,27 +148,37 @@ class Attacher:
             raise BusyError(
                 f"{host.name} can still reach {volume.name}: the storage lists it after the unmap"
             )
-        announce = partial(queue.announce, partial(self.storage.held_by, host))
-        if self.site.has_agents:
-            threading.Thread(target=announce, name=f"list {host.node.name}", daemon=True).start()
-        else:
-            announce()
+        self.site.later(partial(queue.announce, partial(self.storage.held_by, host)))
 
     def _change(self, change: Change, volume: Volume, host: Host) -> list[Holder]:
         """Ask for a change, and return the holders as they are afterwards."""
-        self.site.check_acting()
+        request, node = Request(change, volume.name), host.node.name
+        token = self.in_flight.begin(request, node)
+        try:
+            # After the request is written down, so that of two leaders at least one sees the other's.
+            self.in_flight.check(change, volume.name, node)
+            self.site.check_acting()
+        except Exception:
+            self.in_flight.end(node, token)
+            raise
         try:
             (self.storage.map if change == "map" else self.storage.unmap)(volume, host)
         except UnreachableError:
-            with suppress(DriverError):
-                holders = self.storage.holders(volume)
-                if _among(host, holders) == (change == "map"):
-                    return holders
-            self._in_flight.add(change, volume.name, host.id)
+            if not self._has_happened(change, volume, host):
+                self.in_flight.lose(request, node, token)
+                raise
+        except Exception:
+            self.in_flight.end(node, token)
             raise
         finally:
             self.census.void(volume.name)
+        self.in_flight.end(node, token)
         return self._holders_if_any(volume)
+
+    def _has_happened(self, change: Change, volume: Volume, host: Host) -> bool:
+        with suppress(DriverError):
+            return _among(host, self.storage.holders(volume)) == (change == "map")
+        return False
 
     def _holders_if_any(self, volume: Volume) -> list[Holder]:
         try:

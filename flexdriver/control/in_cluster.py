@@ -12,7 +12,7 @@ from flexdriver import sealing
 from flexdriver.backends.base import Access, AnyBackend, Host, Node
 from flexdriver.config import ClusterConfig, Config
 from flexdriver.control.leadership import Leadership
-from flexdriver.control.site import Site, VolumeNote
+from flexdriver.control.site import Request, Site, VolumeNote
 from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.kube import objects
 from flexdriver.kube.api import Api, ConflictError
@@ -44,6 +44,9 @@ class InCluster(Site):
         self._leadership = leadership
         self._claiming = threading.Lock()
         self.proof_of_off: ProofOfOff = super().is_off
+
+    def later(self, job: Callable[[], None]) -> None:
+        threading.Thread(target=job, name="list", daemon=True).start()
 
     def check_acting(self) -> None:
         self._leadership.check()
@@ -78,6 +81,12 @@ class InCluster(Site):
                 node, lambda seen: seen.spec.hosts.get(self.backend) == host.id, 10
             ):
                 raise BusyError("the controller's view of the cluster is behind; try again")
+
+    def requests(self, node: str) -> dict[str, Request]:
+        return msgspec.convert(self._record(node).spec.requests.get(self.backend, {}), dict[str, Request])
+
+    def save_request(self, node: str, token: str, request: Request | None) -> None:
+        self._patch(node, {"requests": {self.backend: {token: request}}})
 
     def clean(self, node: str, read: Callable[[], list[Locator]]) -> None:
         token, seconds = self._send_list(node, read), self._cluster.agent_timeout

@@ -1,39 +1,87 @@
-"""Requests that got no answer, and so may still take effect."""
+"""Requests whose outcome nobody has seen, and which may still take effect.
 
+Each is written down before it is sent, so that it also counts after a crash or a change of leader.
+"""
+
+import os
 import threading
+from collections import deque
 from collections.abc import Callable
-from typing import Literal
+from contextlib import suppress
 
-from flexdriver.errors import BusyError
-
-Change = Literal["map", "unmap"]
+from flexdriver.backends.base import AnyBackend
+from flexdriver.control.site import Change, Request, Site
+from flexdriver.errors import BusyError, DriverError
 
 
 class InFlight:
-    def __init__(self, settle_time: float, reuses_addresses: bool, clock: Callable[[], float]) -> None:
-        self._settle_time = settle_time
-        self._reuses_addresses = reuses_addresses
+    def __init__(self, backend: AnyBackend, site: Site, clock: Callable[[], float]) -> None:
+        self._backend = backend
+        self._site = site
         self._clock = clock
         self._lock = threading.Lock()
-        self._until: dict[tuple[Change, str, str], float] = {}
+        self._own: set[str] = set()
+        """Those that this process is still waiting for. The host's queue orders them."""
+        self._ended: deque[str] = deque(maxlen=1000)
+        """A read that began before their end may still list them."""
+        self._settled_at: dict[str, float] = {}
+        self._lost_maps: dict[str, tuple[str, float]] = {}
+        """By volume: the node, and when it will have settled."""
 
-    def add(self, change: Change, volume: str, host_id: str) -> None:
-        with self._lock:
-            self._until[change, volume, host_id] = self._clock() + self._settle_time
+    def begin(self, request: Request, node: str) -> str:
+        token = os.urandom(6).hex()
+        if self._backend.settle_time:
+            self._own.add(token)
+            try:
+                self._site.save_request(node, token, request)
+            except DriverError:
+                self._own.discard(token)
+                raise
+        return token
 
-    def check(self, volume: str, host_id: str, new_map: bool) -> None:
-        """Raise if a late request could give the volume a second holder, or pull a disk from the host."""
-        now = self._clock()
+    def end(self, node: str, token: str) -> None:
+        """Its outcome is known."""
+        if self._backend.settle_time:
+            self._ended.append(token)
+            self._own.discard(token)
+            with suppress(DriverError):  # Then it settles like one that was lost.
+                self._site.save_request(node, token, None)
+
+    def lose(self, request: Request, node: str, token: str) -> None:
         with self._lock:
-            self._until = {key: until for key, until in self._until.items() if until > now}
-            pending = list(self._until.items())
-        for (change, its_volume, its_host), until in pending:
-            if change == "map":
-                clash = its_volume == volume and its_host != host_id
+            self._own.discard(token)
+            self._settled_at[token] = until = self._clock() + self._backend.settle_time
+            if request.change == "map":
+                self._lost_maps[request.volume] = node, until
+
+    def check(self, change: Change, volume: str, node: str, *, is_done: bool = False) -> None:
+        """Raise if a late request could undo this change, or put a volume at a dirty address."""
+        elsewhere, until = self._lost_maps.get(volume, (node, 0))
+        if change == "map" and elsewhere != node and until > self._clock():
+            raise _unsettled(Request("map", volume), until - self._clock())
+        for request, left in self.unsettled(node):
+            shares_addresses = self._backend.reuses_addresses and not is_done
+            if request.change != change and (request.volume == volume or shares_addresses):
+                raise _unsettled(request, left)
+
+    def unsettled(self, node: str) -> list[tuple[Request, float]]:
+        """Return a node's lost requests, each with the seconds that it has left. Forget the rest."""
+        if not self._backend.settle_time:
+            return []
+        requests, found = self._site.requests(node), []
+        for token in requests.keys() - self._own - set(self._ended):
+            with self._lock:
+                now = self._clock()
+                left = self._settled_at.setdefault(token, now + self._backend.settle_time) - now
+            if left > 0:
+                found.append((requests[token], left))
             else:
-                clash = its_host == host_id and (its_volume == volume or (new_map and self._reuses_addresses))
-            if clash:
-                raise BusyError(
-                    f"the storage never answered a request to {change} {its_volume}, which may still "
-                    f"take effect; try again in {until - now:.0f} s"
-                )
+                self._site.save_request(node, token, None)
+        return found
+
+
+def _unsettled(request: Request, seconds: float) -> BusyError:
+    return BusyError(
+        f"the storage never answered a request to {request.change} {request.volume}, which may still "
+        f"take effect; try again in {seconds:.0f} s"
+    )

@@ -1,4 +1,4 @@
-"""Gives each Node its record, and copies into it what must outlive the Node."""
+"""Looks after the nodes' records: makes them, and copies into them what must outlive a Node."""
 
 from contextlib import suppress
 
@@ -18,6 +18,8 @@ class Registrar(Service):
 
     def reconcile(self, key: str) -> None:
         node, record, api = self.view.nodes.get(key), self.view.records.get(key), self.runtime.api
+        if record:
+            self._settle_requests(record)
         if node is None:
             return
         spec = {"providerID": node.spec.provider_id, "address": node.address}
@@ -28,6 +30,13 @@ class Registrar(Service):
             api.patch(NodeRecord, key, {"spec": spec})
         else:
             self._introduce(record)
+
+    def _settle_requests(self, record: NodeRecord) -> None:
+        """Start the clock on a dead controller's requests now, not when a fence is waiting."""
+        for attacher in self.runtime.attachers.values():
+            if record.spec.requests.get(attacher.site.backend):
+                for _, left in attacher.in_flight.unsettled(record.name):
+                    self.queue.add(record.name, after=left)
 
     def _introduce(self, record: NodeRecord) -> None:
         """Send a first list: it is how a node learns the locators of what Ubiquity attached."""

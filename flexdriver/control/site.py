@@ -15,7 +15,13 @@ from flexdriver.locator import Chap, Locator
 # Longer than any one operation on a cloud disk, and shorter than the launcher's patience.
 _LOCK_SECONDS = 300
 
+Change = Literal["map", "unmap"]
 Origin = Literal["", "empty", "adopted", "cloned"]
+
+
+class Request(Struct, frozen=True):
+    change: Change
+    volume: str
 
 
 class VolumeNote(Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -49,6 +55,7 @@ class Site(ABC):
     def __init__(self, backend: str, state_dir: Path) -> None:
         self.backend = backend
         self.state_dir = state_dir
+        self._requests: dict[str, dict[str, Request]] = {}
 
     def lock_volume(self, name: str) -> AbstractContextManager[None]:
         return self._lock("volume", name)
@@ -56,6 +63,10 @@ class Site(ABC):
     def lock_host(self, node: str) -> AbstractContextManager[None]:
         """Keep other processes from changing this host."""
         return nullcontext()
+
+    def later(self, job: Callable[[], None]) -> None:
+        """Do something that the caller need not wait for, if this process will outlive the call."""
+        job()
 
     def check_acting(self) -> None:  # noqa: B027 - by hand there is no election
         """Raise unless this process may change the storage now."""
@@ -69,6 +80,16 @@ class Site(ABC):
     def claimant(self, host_id: str) -> str | None:
         """Return the node that has claimed a host."""
         return None
+
+    def requests(self, node: str) -> dict[str, Request]:
+        """Return, by token, the changes to a host that were begun and whose outcome is not known."""
+        return self._requests.get(node, {}).copy()
+
+    def save_request(self, node: str, token: str, request: Request | None) -> None:
+        if request:
+            self._requests.setdefault(node, {})[token] = request
+        else:
+            self._requests.get(node, {}).pop(token, None)
 
     @abstractmethod
     def clean(self, node: str, read: Callable[[], list[Locator]]) -> None:

@@ -26,6 +26,8 @@ class NodeRecordSpec(Part, frozen=True):
     hosts: dict[str, str] = {}
     """The storage's id for this machine. No two nodes may have the same."""
     lists: dict[str, HeldList] = {}
+    requests: dict[str, dict[str, dict[str, str]]] = {}
+    """By a token: a map or an unmap that has been sent to the storage, until its outcome is known."""
     logins: dict[str, dict[str, str]] = {}
     """By Locator.disk: a CHAP login, sealed to the agent's public key."""
 

@@ -112,6 +112,9 @@ class MemorySite(Site):
         self.saved = {}
         self.logins = {}
 
+    def later(self, job):
+        threading.Thread(target=job, daemon=True).start()
+
     def node(self, name):
         return Node(name)
 
