@@ -7,7 +7,7 @@ from functools import partial
 from flexdriver.config import convert
 from flexdriver.control.failover import node_edits
 from flexdriver.control.failover.jobs import Jobs
-from flexdriver.control.failover.keys import CONFIRMED_OFF, FINALIZER, quarantine_of
+from flexdriver.control.failover.keys import CONFIRMED_OFF, FINALIZER, is_deleted, quarantine_of
 from flexdriver.control.failover.mover import Mover
 from flexdriver.control.failover.nudges import Nudges
 from flexdriver.control.failover.proofs import Proofs
@@ -64,12 +64,12 @@ class Failover:
         if state in ("dead", "overdue"):
             guards = self.survey.guards
             pods = frozenset(pod.metadata.uid for pod in self.runtime.view.pods_by_node[name])
-            why = state, guards.majority_lost, node.metadata.deletion_timestamp, pods
+            why = state, guards.majority_lost, is_deleted(node), pods
             self._jobs.want(f"failover of {name}", why, partial(self.rescue.attend, name))
             return True
         reported = record.status.volumes.values() if record else ()
         dead = frozenset(volume.pv for volumes in reported for volume in volumes if volume.dead)
-        if state == "alive" and (dead or node.metadata.deletion_timestamp or quarantine_of(node)):
+        if state == "alive" and (dead or is_deleted(node) or quarantine_of(node)):
             self._jobs.want(f"return of {name}", dead, partial(self._way_back.attend, name))
             return True
         return False

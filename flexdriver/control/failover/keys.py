@@ -19,3 +19,8 @@ def quarantine_of(node: Node) -> Taint | None:
 
 def opted_out(subject: Object) -> bool:
     return subject.metadata.annotations.get(FAILOVER, "").lower() == "false"
+
+
+def is_deleted(node: Node) -> bool:
+    """Say whether only our finalizer keeps it. Another's may stand for a drain that is still under way."""
+    return node.metadata.deletion_timestamp is not None and node.metadata.finalizers == (FINALIZER,)

@@ -68,6 +68,17 @@ class Mover:
         self._threads.each(partial(self._try_fence, order, move, failures), move.volumes)
         if not failures.keys().isdisjoint(move.volumes):
             return
+        try:
+            self._hand_back(node, move)
+        except DriverError as error:
+            failures |= dict.fromkeys(move.volumes, f"fenced, but not released: {describe(error)}")
+            for subject in node, *move.pods:
+                self._events.warning(subject, "FailoverFailed", failures[move.volumes[0]])
+            return
+        metrics.MOVE_SECONDS.observe(self._clock() - started)
+        self._nudges.expect(order.situation, move)
+
+    def _hand_back(self, node: Node, move: Move) -> None:
         names = ", ".join(use.pv for use in move.volumes)
         for subject in node, *move.pods:
             self._events.normal(subject, "Fenced", f"{node.name} can no longer write to {names}")
@@ -79,8 +90,6 @@ class Mover:
                 self._events.normal(subject, "FailedOver", f"deleted the pod {pod.key}, so that it can move")
         self._release(node.name, move.volumes)
         self._events.normal(node, "Released", f"Kubernetes may now attach {names} elsewhere")
-        metrics.MOVE_SECONDS.observe(self._clock() - started)
-        self._nudges.expect(order.situation, move)
 
     def _try_fence(self, order: Order, move: Move, failures: dict[Use, str], use: Use) -> None:
         attacher = self._runtime.attachers[use.driver]

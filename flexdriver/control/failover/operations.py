@@ -183,7 +183,7 @@ class CheckFailover(Operation[list[Finding]], frozen=True):
             )
             findings.append(Finding("warning", "failover", message, "let the masters reach kubelet's port"))
         for name, trouble in sorted(failover.survey.troubles.copy().items()):
-            findings += [Finding("error", f"node {name}", f"cannot fence {why}") for why in trouble.failures]
+            findings += [Finding("error", f"node {name}", f"cannot move {why}") for why in trouble.failures]
         settings = failover.settings
         if unknown := sorted(settings.fence_agents.keys() - {node.name for node in nodes}):
             findings.append(

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
+from flexdriver.control.failover.keys import is_deleted
 from flexdriver.control.runtime import Runtime
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 from flexdriver.kube.records import NodeRecord
@@ -36,7 +37,7 @@ class Situation(Struct, frozen=True):
 
     @property
     def deleted(self) -> bool:
-        return self.node.metadata.deletion_timestamp is not None
+        return is_deleted(self.node)
 
     @property
     def attached(self) -> set[Use]:

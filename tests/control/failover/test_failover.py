@@ -244,6 +244,13 @@ def test_the_pods_of_a_deleted_node_that_runs_are_stopped_gracefully(world):
     assert world.is_quarantined()
 
 
+def test_a_deleted_node_that_another_controller_drains_is_left_to_it(world):
+    finalizers = ["karpenter.sh/termination", "flexdriver.io/volumes"]
+    world.api.edit(Node, "a", {"metadata": {**objects.DELETED, "finalizers": finalizers}})
+    world.run(30)
+    assert world.is_untouched()
+
+
 def test_a_successor_that_its_kubelet_overlooks_is_nudged_a_few_times(world):
     world.power_off("a")
     world.run(15)

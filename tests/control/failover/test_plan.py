@@ -108,7 +108,10 @@ def test_eviction_frees_a_bare_pod_but_not_one_that_opted_out():
 
 
 def test_deleting_the_node_frees_every_pod():
-    seen = situation(pod("out", "y", owner=None, annotations=OPT_OUT), on=node(**DELETED))
+    seen = situation(
+        pod("out", "y", owner=None, annotations=OPT_OUT),
+        on=node(finalizers=["flexdriver.io/volumes"], **DELETED),
+    )
     assert summary(plan_moves(seen)) == [(["out"], ["y"])]
     assert [each.name for each in plan_restarts(seen, set(), NOW)[0]] == ["out"]
     assert not is_clean(seen, set(), [])
