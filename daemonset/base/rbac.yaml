@@ -12,12 +12,12 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [events], verbs: [create, list]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   # kubelets' Leases and the controller-manager's.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch]}
   - {apiGroups: [flexdriver.io], resources: [noderecords, volumerecords], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [flexdriver.io], resources: [tasks], verbs: [get, list, watch, delete]}
+  - {apiGroups: [flexdriver.io], resources: [tasks], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [flexdriver.io], resources: [tasks/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
