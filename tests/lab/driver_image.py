@@ -36,6 +36,10 @@ class Image:
 
 def build(package=PACKAGE, extras=""):
     """Return the image of the working tree, with `package` as its flexdriver/ folder."""
+    is_own = package == REPOSITORY / "flexdriver"
+    last = _FOLDER / f"last{extras}"
+    if is_own and os.environ.get("LAB_IMAGE") == "last" and last.exists():
+        return Image(last.resolve().stem)
     with first_use(_FOLDER / "storage") as missing:
         if missing:
             _build_base()
@@ -47,6 +51,8 @@ def build(package=PACKAGE, extras=""):
         if not image.archive.exists():
             _build(image, context, extras)
         image.archive.touch()
+        if is_own:
+            run("ln", "--symbolic", "--force", image.archive.name, last)
         for old in sorted(_FOLDER.glob("*.tar"), key=os.path.getmtime)[:-_ARCHIVES_KEPT]:
             old.unlink()
     return image
