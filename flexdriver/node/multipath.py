@@ -118,7 +118,7 @@ def add_path(disk: scsi.Disk) -> None:
 
 def udev_wwid(disk: scsi.Disk) -> str:
     """Return what udev took the disk for, which multipathd believes; nothing until udev has seen it."""
-    import pyudev  # Slow to load, and needed only while a map is being made.
+    import pyudev  # Slow to load, and needed only for a disk that is in no map.
 
     try:
         device = pyudev.Devices.from_name(pyudev.Context(), "block", disk.name)

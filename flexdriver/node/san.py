@@ -115,10 +115,11 @@ class SanTransport(Transport):
         log.info("cut %s off from the storage", self.locator.id)
 
     def remove(self) -> None:
+        disks = self._disks()
         if found := self._map():
             found.remove()
             multipath.forget(found.wwid)
-        on_each(lambda disk: disk.delete(self.locks), self._disks())
+        on_each(lambda disk: disk.delete(self.locks), disks)
         if found := self._map():  # multipathd may have made it again while the paths were there.
             found.remove()
         self.leave()

@@ -80,9 +80,11 @@ class Finder:
             return disk.is_placeholder or (was_ours and disk.state == "offline")
         if not self.is_ours(answer):
             return was_ours
-        # A rescan updates the kernel's idea of a disk, but leaves it in its predecessor's map.
+        if not was_ours:
+            return True
+        # A rescan updates the kernel's idea of a disk, but neither multipath's nor udev's.
         holder = multipath.over(disk)
-        return not was_ours or (holder is not None and holder.wwid != answer.wwid)
+        return (holder.wwid if holder else multipath.udev_wwid(disk)) not in ("", answer.wwid)
 
     def _scan(self, place: Place) -> Answers:
         answers: Answers = {}
