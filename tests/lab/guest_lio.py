@@ -36,9 +36,12 @@ def create(name, path, size, serial, company, slow):
     (store / "wwn/vpd_unit_serial").write_text(serial)
 
 
-def delay_writes(name, seconds):
-    start, length, _, device, *_ = _run("dmsetup", "table", f"slow-{name}").split()
-    table = f"{start} {length} delay {device} 0 0 {device} 0 {int(seconds * 1000)}"
+def spoil(name, write_seconds, reads_fail):
+    _, length, *_, device, _, _ = _run("dmsetup", "table", f"slow-{name}").split()
+    if not os.path.exists("/dev/mapper/broken"):
+        _run("dmsetup", "create", "broken", "--table", f"0 {2**32} error")
+    reads = "/dev/mapper/broken" if reads_fail else device
+    table = f"0 {length} delay {reads} 0 0 {device} 0 {int(write_seconds * 1000)}"
     _run("dmsetup", "reload", f"slow-{name}", "--table", table)
     _run("dmsetup", "resume", f"slow-{name}")
 

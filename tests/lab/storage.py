@@ -57,7 +57,7 @@ class Storage:
     def create(self, name, size, *, wwn=None, serial=None, source=None, slow=False):
         """Make a volume with a chosen WWN or serial; with `source`, a copy of that volume.
 
-        Only a `slow` volume can have its writes delayed, and it cannot grow.
+        Only a `slow` volume can be spoilt, and it cannot grow.
         """
         company = wwn[1:7] if wwn else _LIO_COMPANY
         serial = wwn[7:] if wwn else serial or secrets.token_hex(16)
@@ -140,8 +140,9 @@ class Storage:
     def unexport(self, target):
         self.guest.call(guest_lio.remove_open_target, target)
 
-    def delay_writes(self, name, seconds):
-        self.guest.call(guest_lio.delay_writes, self.volumes[name].key, seconds)
+    def spoil(self, name, *, write_seconds=0, reads_fail=False):
+        """Make a `slow` volume misbehave or, with no option, behave again."""
+        self.guest.call(guest_lio.spoil, self.volumes[name].key, write_seconds, reads_fail)
 
     def writes_in_flight(self, name):
         return self.guest.call(guest_lio.writes_in_flight, self.volumes[name].key)
