@@ -24,7 +24,8 @@ from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.units import MIB, round_up
 
-_MAX_LABEL = 100  # Device-mapper's 127 must also hold the volume group, with each "-" doubled.
+_MAX_LABEL = 100
+_MAX_DEVICE_NAME = 120  # Device-mapper's 127, less room for LVM's suffixes.
 _EXTENT = 4 * MIB
 
 
@@ -87,7 +88,7 @@ class TargetdBackend(Backend[TargetdSettings]):
         try:
             volume = self.find(new.name)
         except AbsentError:
-            label = self._names.new_label(new.name)
+            label = self._fitting(self._names.new_label(new.name))
             if new.source:
                 self._copy(new.source, label)
             else:
@@ -125,7 +126,7 @@ class TargetdBackend(Backend[TargetdSettings]):
         for snapshot in self.snapshots():
             if snapshot.name == name:
                 return snapshot
-        label = self._names.label(volume.name, name, kind="s")
+        label = self._fitting(self._names.label(volume.name, name, kind="s"))
         self._copy(volume, label)
         disk = self._made(label)
         return Snapshot(name, disk.id, volume.name, disk.size)
@@ -199,9 +200,15 @@ class TargetdBackend(Backend[TargetdSettings]):
     def check(self) -> list[Finding]:
         self._api.login.check()
         self.all_holders()
-        if self.settings.chap:
-            read_chap(self.context)
-        return []
+        if not self.settings.chap:
+            return []
+        read_chap(self.context)
+        message = (
+            "targetd turns authentication off with each export: unless an initiator's own ACL demands "
+            "CHAP, it is not enforced, and a login that offers it may fail"
+        )
+        remedy = "prepare each initiator as docs/backends/targetd.md says, or remove chap from the config"
+        return [Finding("warning", f"backend {self.context.name}", message, remedy)]
 
     # The API
 
@@ -214,6 +221,13 @@ class TargetdBackend(Backend[TargetdSettings]):
             if disk.id == wanted.id:
                 return disk
         raise AbsentError(f"targetd no longer has {wanted.name}")
+
+    def _fitting(self, label: str) -> str:
+        """LVM would fail to activate the volume, without saying why."""
+        group = self.settings.pool.partition("/")[0]
+        if len(f"{group}{label}".replace("-", "--")) > _MAX_DEVICE_NAME:
+            raise InputError(f"the name {label} is too long for LVM, which counts each '-' twice")
+        return label
 
     def _made(self, label: str) -> Disk:
         for disk in self._disks():

@@ -15,6 +15,10 @@ _NO_POOL = -110
 _REMEDIES = {
     "requires thin": "snapshots and clones need a thin pool",
     "wwn not valid": "give the node an initiator name of the form iqn.2000-01.com.example:name",
+    "not a type_disk": "LVM leaves copies inactive: run `lvchange -kn -ay` on it, and set "
+    "auto_set_activation_skip = 0 in lvm.conf",
+    "are reserved": "choose another name",
+    "too large": "ask for less",
     "insufficient free": "the pool is full: extend it, or ask for less",
 }
 

@@ -64,6 +64,17 @@ def test_a_colon_in_the_password_is_explained(bench):
         bench.open().volumes()
 
 
+def test_a_name_that_lvm_could_not_activate_is_refused(bench):
+    with pytest.raises(InputError, match="too long for LVM"):
+        bench.create("a-" * 46 + "a")
+    assert not bench.array.disks
+
+
+def test_check_warns_that_chap_needs_preparing(bench):
+    assert bench.open().check() == []
+    assert [finding.level for finding in bench.open(chap=True).check()] == ["warning"]
+
+
 def test_a_thick_pool_cannot_copy(bench):
     bench.array.thin = False
     with pytest.raises(RefusedError, match="need a thin pool"):

@@ -1,4 +1,7 @@
-"""A stand-in for targetd, after its API.md, with one LVM thin pool."""
+"""A stand-in for targetd, after its API.md, with one LVM thin pool.
+
+Unlike the real one, it enforces CHAP with no preparation.
+"""
 
 import base64
 import secrets
