@@ -43,7 +43,6 @@ static const char TIMEOUT_REPLY[] =
 static const char *const UNSUPPORTED_CALLS[] = {"getvolumename", "expandvolume", "provision",
                                                 "delete", NULL};
 static const char *const CONTROLLER_CALLS[] = {"attach", "detach", "isattached", NULL};
-static const char *const HELP_FLAGS[] = {"--help", "-h", NULL};
 /* These would load the host's code into a process that runs on the bundle's libc. */
 static const char *const LOADER_VARIABLES[] = {"LD_PRELOAD", "LD_AUDIT", "LD_LIBRARY_PATH",
                                                "LD_DEBUG", "GCONV_PATH", NULL};
@@ -223,7 +222,7 @@ int main(int argc, char **argv) {
     if (argc < 1) fail("the launcher was started without a name");
     const char *call = argc > 1 ? argv[1] : "";
     for (int i = 2; i < argc; i++)
-        if (is_one_of(argv[i], HELP_FLAGS)) call = "";
+        if (strcmp(argv[i], "--help") == 0) call = "";
     if (strcmp(call, "init") == 0) reply(0, INIT_REPLY);
     if (is_one_of(call, UNSUPPORTED_CALLS)) reply(0, NOT_SUPPORTED_REPLY);
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 BUNDLE = os.path.dirname(sys.argv[0])
 # Each is a short process that a starting or stopping pod waits for.
 NODE_CALLS = ("waitforattach", "mountdevice", "mount", "unmount", "unmountdevice")
+# Other modules import these as they load, and a call-out that succeeds seldom uses them.
+SELDOM_USED = ("ipaddress", "locale", "platform", "random", "textwrap", "traceback")
 
 
 class ZippedPackages:
@@ -26,9 +28,21 @@ class ZippedPackages:
         return zipimport.zipimporter(archive).find_spec(name) if os.path.isfile(archive) else None
 
 
+class Deferred(type(sys)):  # type: ignore[misc]
+    """Stands in for a module until it is used. importlib's LazyLoader takes `import` itself for a use."""
+
+    def __getattr__(self, attribute: str) -> object:
+        name = str(self.__name__)
+        if sys.modules.get(name) is self:
+            sys.modules.pop(name, None)
+        return getattr(__import__(name), attribute)
+
+
 def run_node_call(arguments: list[str]) -> None:
     """Answer a call-out without the work that only pays off in a long process."""
     gc.disable()
+    sys.modules.update({name: Deferred(name) for name in SELDOM_USED})
+    sys.modules["platform"].system = lambda: "Linux"  # type: ignore[attr-defined]  # uuid asks as it loads.
     # On this Python msgspec finds all it needs in typing, and typing_extensions is a fifth of start-up.
     sys.modules["typing_extensions"] = None  # type: ignore[assignment]
     import msgspec  # noqa: F401

@@ -68,6 +68,18 @@ print(*importlib.metadata.distribution("flexdriver").entry_points.names)
     assert "kubectl-flexdriver" in succeed(*in_root(empty_root, script))
 
 
+def test_modules_that_a_node_call_defers_work_when_it_needs_them(empty_root):
+    script = """
+sys.modules["ipaddress"] = runpy.run_path(sys.argv[0])["Deferred"]("ipaddress")
+import ipaddress
+assert "ip_address" not in vars(sys.modules["ipaddress"])
+from ipaddress import IPv6Address
+assert isinstance(ipaddress.ip_address("::1"), IPv6Address)
+print(ipaddress.ip_address("0::1"))
+"""
+    assert succeed(*in_root(empty_root, script)) == "::1\n"
+
+
 def test_names_resolve_in_an_empty_root(empty_root):
     (empty_root / "etc/resolv.conf").write_text("nameserver 127.0.0.1\n")
     private_network = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]

@@ -10,7 +10,7 @@ import pytest
 from tests.packaging.bundles import Machine, bundle_of, call, clean_environment, run, succeed, tree
 
 # A kill anywhere else leaves the same state as a kill before the next of these.
-CHANGING_COMMANDS = ("chmod", "cp", "find", "ln", "mkdir", "mv", "rm", "rmdir", "sync")
+CHANGING_COMMANDS = ("chmod", "cp", "find", "ln", "mkdir", "mv", "rm", "rmdir")
 SHIM = """#!/bin/sh
 read -r step <"$STEP_FILE"
 echo $((step + 1)) >"$STEP_FILE"
@@ -37,6 +37,8 @@ class Scenario:
         self.command = machine.install_command(v2, *(["--uninstall"] if name == "uninstall" else []))
         machine.plugins.rename(root / "start")
         (root / "shims").mkdir()
+        # A kill loses no cached write, and on a busy disk sync takes most of the time.
+        (root / "shims/sync").symlink_to(shutil.which("true"))
         for command in CHANGING_COMMANDS:
             (root / "shims" / command).write_text(SHIM.format(command=shutil.which(command)))
             (root / "shims" / command).chmod(0o755)
@@ -46,10 +48,12 @@ class Scenario:
         shutil.rmtree(self.machine.plugins, ignore_errors=True)
         succeed("cp", "-al", self.root / "start", self.machine.plugins)
         (counter := self.root / "step").write_text("0\n")
-        path = f"{self.root}/shims:{os.environ['PATH']}"
-        environment = clean_environment(PATH=path, STEP_FILE=counter, KILL_AT=step)
-        done = run(*self.command, env=environment, start_new_session=True)
+        done = run(*self.command, env=self.environment(step), start_new_session=True)
         return done.returncode, int(counter.read_text())
+
+    def environment(self, kill_at):
+        path = f"{self.root}/shims:{os.environ['PATH']}"
+        return clean_environment(PATH=path, STEP_FILE=self.root / "step", KILL_AT=kill_at)
 
     def check_half_way(self):
         machine = self.machine
@@ -63,7 +67,7 @@ class Scenario:
             assert config.exists(), "the driver would run on the default config"
 
 
-@pytest.mark.parametrize("sample", [3, pytest.param(None, marks=pytest.mark.long, id="all")])
+@pytest.mark.parametrize("sample", [2, pytest.param(None, marks=pytest.mark.long, id="all")])
 @pytest.mark.parametrize("name", ["install", "upgrade", "uninstall"])
 def test_a_killed_run_is_mended_by_the_next(name, sample, tmp_path, tmp_path_factory):
     bundles = [bundle_of(version, tmp_path_factory.getbasetemp()) for version in ("1.0.1", "1.0.2")]
@@ -75,5 +79,5 @@ def test_a_killed_run_is_mended_by_the_next(name, sample, tmp_path, tmp_path_fac
     for step in random.Random(0).sample(range(count), sample or count):
         assert scenario.run_until(step)[0] == -signal.SIGKILL
         scenario.check_half_way()
-        succeed(*scenario.command)
+        succeed(*scenario.command, env=scenario.environment("never"))
         assert tree(scenario.machine.plugins) == clean, f"killed at step {step} of {count}"

@@ -33,7 +33,7 @@ def spliced_replies(draw):
 
 
 replies = whole_replies | spliced_replies() | noise.map(lambda text: b'0{"a":%s}' % text) | st.binary()
-argument_lists = st.lists(st.binary().filter(lambda a: b"\0" not in a and a not in (b"-h", b"--help")))
+argument_lists = st.lists(st.binary().filter(lambda a: b"\0" not in a and a != b"--help"))
 
 
 @pytest.fixture(scope="module")
