@@ -58,10 +58,7 @@ def plan_moves(situation: Situation) -> Plan:
 def given_up(plan: Plan, situation: Situation, lost: Set[Use]) -> tuple[Move, ...]:
     """Return the moves that need no second witness: their pods were evicted, or have lost a volume."""
     return tuple(
-        move
-        for move in plan.moves
-        if all(pod.metadata.uid in situation.evicted for pod in move.pods)
-        or not lost.isdisjoint(move.volumes)
+        move for move in plan.moves if _is_abandoned(move, situation) or not lost.isdisjoint(move.volumes)
     )
 
 
@@ -102,6 +99,19 @@ def why_it_stays(pod: Pod, situation: Situation) -> str:
     if _tolerates_quarantine(pod):
         return f"it tolerates the taint {QUARANTINED}, so its successor could land on the same node"
     return ""
+
+
+def _is_abandoned(move: Move, situation: Situation) -> bool:
+    """While the Node is still Ready, an evicted pod's successor may land on it too, and never start."""
+    others = [pod for pod in move.pods if pod.metadata.uid not in situation.evicted]
+    in_use = any(use.attachment in situation.node.status.volumes_in_use for use in move.volumes)
+    return not others or (in_use and all(map(_is_unknown_to_kubelet, others)))
+
+
+def _is_unknown_to_kubelet(pod: Pod) -> bool:
+    return pod.status.phase == "Pending" and all(
+        each.type == "PodScheduled" for each in pod.status.conditions
+    )
 
 
 def _groups(situation: Situation) -> list[Move]:

@@ -124,6 +124,14 @@ def test_one_witness_is_enough_only_for_pods_that_are_evicted_or_have_lost_a_vol
     assert [move.volumes[0].pv for move in moves] == ["a", "b", "orphan"]
 
 
+def test_a_successor_that_the_silent_kubelet_never_saw_does_not_keep_the_volume():
+    starting = pod("starting", "b", phase="Pending")
+    starting["status"]["conditions"] = [{"type": "Initialized", "status": "False"}]
+    pods = pod("old", "a"), pod("successor", "a", phase="Pending"), starting, pod("new", "c", phase="Pending")
+    seen = situation(*pods, on=node(in_use=["a", "b"]), evicted=frozenset(["uid-old"]))
+    assert [move.volumes for move in given_up(plan_moves(seen), seen, set())] == [(use("a"),)]
+
+
 def test_which_pods_a_dead_mount_restarts():
     tolerant = {"tolerations": [{"operator": "Exists"}], "creationTimestamp": "2025-12-31T23:59:50Z"}
     seen = situation(
