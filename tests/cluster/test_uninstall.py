@@ -43,5 +43,6 @@ def test_uninstalling_is_refused_under_a_volume_and_then_leaves_nothing():
         cluster.kubectl("rollout", "status", "-n", NAMESPACE, "--timeout=300s", "ds/flexdriver-uninstall")
         assert all(map(is_clean, cluster.nodes.values()))
 
-        wait_until(lambda: not cluster.get("node", worker.name)["metadata"].get("finalizers"), "no finalizer")
+        cluster.flexdriver("failover", "clean-up")
+        assert not cluster.get("node", worker.name)["metadata"].get("finalizers")
         assert (cluster.volumes / "data.img").exists()
