@@ -12,6 +12,9 @@ from flexdriver.protocol import describe
 class Reclaimer(Service):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime, "reclaiming", workers=8)
+        self._nodes_with = self.view.nodes.index(
+            lambda node: [each.name for each in node.status.volumes_attached]
+        )
         self.follow(self.view.pvs, lambda pv: [pv.name] if self._is_ending(pv) else [])
 
     def reconcile(self, key: str) -> None:
@@ -21,6 +24,9 @@ class Reclaimer(Service):
             return
         claim = pv.spec.claim_ref
         if pv.spec.persistent_volume_reclaim_policy == "Delete" and claim and claim.uid:
+            if self._nodes_with[pv.attachment]:
+                self.queue.add(key, after=1)  # Kubernetes releases a PV before it has detached it.
+                return
             try:
                 self._delete_volume(pv)
             except Exception as error:

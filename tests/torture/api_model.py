@@ -1,0 +1,117 @@
+"""An API server in memory, below the real Api: objects, versions, merge patches and preconditions."""
+
+import copy
+import itertools
+import json
+from urllib.parse import unquote
+
+import msgspec
+
+from flexdriver.errors import AbsentError
+from flexdriver.kube.api import Api, ConflictError
+
+
+def merged(old, patch):
+    if not isinstance(patch, dict):
+        return patch
+    new = dict(old) if isinstance(old, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            new.pop(key, None)
+        else:
+            new[key] = merged(new.get(key), value)
+    return new
+
+
+class Store:
+    """Objects are never changed in place, so `is` tells a watcher what is new."""
+
+    def __init__(self):
+        self.objects = {}
+        """By plural, then by NAME or NAMESPACE/NAME."""
+        self._versions = itertools.count(1)
+
+    def all(self, plural):
+        return self.objects.setdefault(plural, {})
+
+    def create(self, plural, key, body):
+        if key in self.all(plural):
+            raise ConflictError(f"{key} exists")
+        namespace, _, name = key.rpartition("/")
+        identity = {"name": name, "namespace": namespace, "uid": f"uid-{next(self._versions)}"}
+        self.all(plural)[key] = merged(copy.deepcopy(body), {"metadata": identity})
+        return self.patch(plural, key, {})
+
+    def patch(self, plural, key, patch):
+        old = self.get(plural, key)
+        for field in "resourceVersion", "uid":
+            if patch.get("metadata", {}).get(field) not in (None, old["metadata"].get(field)):
+                raise ConflictError(f"{key} has changed")
+        version = {"metadata": {"resourceVersion": str(next(self._versions))}}
+        new = self.all(plural)[key] = merged(merged(old, patch), version)
+        return new
+
+    def get(self, plural, key):
+        if key not in self.all(plural):
+            raise AbsentError(f"no {plural} {key}")
+        return self.all(plural)[key]
+
+
+class ModelApi(Api):
+    def __init__(self, store, step, delete_pod):
+        """Each request goes through step(kind, carry_out). delete_pod(key, grace) stands for kubelet."""
+        self._store, self._step, self._delete_pod = store, step, delete_pod
+
+    def request(self, method, path, body=None, *, query=None, content_type=""):
+        parts = [unquote(part) for part in path.split("/")[3 if path.startswith("/api/") else 4 :]]
+        prefix = ""
+        if parts[0] == "namespaces":
+            prefix, parts = f"{parts[1]}/", parts[2:]
+        body = json.loads(msgspec.json.encode(body))
+        name = parts[1] if len(parts) > 1 else ""
+        return msgspec.json.encode(
+            self._step("api", lambda: self._serve(method, parts[0], prefix, name, body, query))
+        )
+
+    def _serve(self, method, plural, prefix, name, body, query):
+        store, key = self._store, prefix + name
+        if method == "POST":
+            return store.create(plural, prefix + body["metadata"]["name"], body)
+        if method == "PATCH":
+            return store.patch(plural, key, body)
+        if method == "DELETE":
+            if store.get(plural, key)["metadata"]["uid"] != body["preconditions"]["uid"]:
+                raise ConflictError(f"{key} is another object")
+            if plural == "pods":
+                return self._delete_pod(key, body["gracePeriodSeconds"])
+            return store.all(plural).pop(key)
+        if name:
+            return store.get(plural, key)
+        node = query["fieldSelector"].removeprefix("spec.nodeName=")
+        items = [
+            each for each in store.all(plural).values() if not node or each["spec"].get("nodeName") == node
+        ]
+        return {"metadata": {}, "items": items}
+
+
+class Watcher:
+    """Brings mirrors up to date when asked, and no sooner."""
+
+    def __init__(self, store, mirrors):
+        self._store = store
+        self._seen = {mirror: {} for mirror in mirrors}
+
+    def catch_up(self):
+        for mirror, seen in self._seen.items():
+            prefix = mirror._namespace and f"{mirror._namespace}/"
+            now = {
+                key: each
+                for key, each in self._store.all(mirror._kind.PLURAL).items()
+                if key.startswith(prefix)
+            }
+            for key in sorted(seen.keys() | now.keys()):
+                if seen.get(key) is not now.get(key):
+                    mirror._apply(key, msgspec.convert(now[key], mirror._kind) if key in now else None)
+            self._seen[mirror] = now
+            mirror.synced.set()
+            mirror.watching_since = 1
