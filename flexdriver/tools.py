@@ -14,7 +14,6 @@ _PACKAGES = {
     "cp": "coreutils",
     "dd": "coreutils",
     "dmsetup": "dmsetup (Debian) or device-mapper (Red Hat)",
-    "dumpe2fs": "e2fsprogs",
     "e2fsck": "e2fsprogs",
     "iscsiadm": "open-iscsi (Debian) or iscsi-initiator-utils (Red Hat)",
     "mkfs.ext4": "e2fsprogs",

@@ -11,7 +11,6 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,7 +44,8 @@ class CallServer:
     def __init__(self, folder: Path, handle: Callable[[Call], Reply]) -> None:
         self._folder = folder
         self._handle = handle
-        self._threads = ThreadPoolExecutor(_MAX_CALLS, "call")
+        self._calls = 0
+        self._call_ended = threading.Condition()
         self._listener: socket.socket | None = None
         self._bound: os.stat_result | None = None
 
@@ -74,15 +74,14 @@ class CallServer:
             self._listener, self._bound = listener, path.stat()
         finally:
             os.close(folder)
-        threading.Thread(target=self._accept, args=[listener], name="accept", daemon=True).start()
+        self._add_thread(listener, set())
         log.info("listening in %s", self._folder)
 
     def close(self, seconds: float) -> None:
         """Take no more calls, and give those in progress some time to end."""
         self._stop_listening()
-        draining = threading.Thread(target=self._threads.shutdown, daemon=True)
-        draining.start()
-        draining.join(seconds)
+        with self._call_ended:
+            self._call_ended.wait_for(lambda: not self._calls, seconds)
 
     def _stop_listening(self) -> None:
         listener, self._listener, self._bound = self._listener, None, None
@@ -90,14 +89,32 @@ class CallServer:
             listener.shutdown(socket.SHUT_RDWR)  # Wakes accept().
             listener.close()
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _add_thread(self, listener: socket.socket, threads: set[threading.Thread]) -> None:
+        thread = threading.Thread(target=self._accept, args=[listener, threads], name="call", daemon=True)
+        with suppress(RuntimeError):  # With no thread to be had, calls wait for those that there are.
+            thread.start()
+            threads.add(thread)
+
+    def _accept(self, listener: socket.socket, threads: set[threading.Thread]) -> None:
+        """Each thread serves what it accepts: handing a call over costs as much as answering it."""
         while self._listener is listener:
             try:
-                self._threads.submit(self._serve, listener.accept()[0])
-            except (OSError, RuntimeError) as error:
+                client = listener.accept()[0]
+            except OSError as error:
                 if self._listener is listener:
                     log.warning("cannot take a call: %s", error)
                     time.sleep(0.1)
+                continue
+            with self._call_ended:
+                self._calls += 1
+                if len(threads) <= self._calls < _MAX_CALLS:
+                    self._add_thread(listener, threads)
+            try:
+                self._serve(client)
+            finally:
+                with self._call_ended:
+                    self._calls -= 1
+                    self._call_ended.notify_all()
 
     def _serve(self, client: socket.socket) -> None:
         with client, suppress(OSError):
@@ -105,7 +122,8 @@ class CallServer:
             if user != os.geteuid():
                 return
             client.settimeout(_CLIENT_SECONDS)
-            with client.makefile("rb") as stream:
-                data = stream.read(MAX_REQUEST + 1)
+            data = b""
+            while len(data) <= MAX_REQUEST and (chunk := client.recv(8192)):
+                data += chunk
             reply = answer(lambda: self._handle(parse_request(data)))
             client.sendall(b"%d%s" % (exit_code(reply), encode(reply)))

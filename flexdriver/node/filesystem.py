@@ -1,7 +1,9 @@
 """Making, checking and growing ext4 and xfs."""
 
 import logging
+import os
 import re
+import struct
 from pathlib import Path
 
 from flexdriver.errors import DriverError, RefusedError
@@ -11,6 +13,10 @@ from flexdriver.protocol import Options
 from flexdriver.tools import ToolError, run
 
 GROW_SECONDS = 600
+
+# s_blocks_count_lo, s_log_block_size, s_feature_incompat and s_blocks_count_hi
+_EXT4_SIZE = struct.Struct("<4xI16xI68xI236xI")
+_EXT4_64BIT = 0x80
 
 log = logging.getLogger(__name__)
 
@@ -71,18 +77,24 @@ def grow(device: Path, mounted: Mount) -> None:
     """Make a file system fill its device. It is grown mounted, which the journal makes safe to interrupt."""
     if mounted.fs_type == "xfs":
         run("xfs_growfs", "-d", mounted.path, timeout=GROW_SECONDS)
-    else:
+    elif _ext4_size(device) < probe.size_of(device):  # Asked at every mount, and seldom so.
         run("resize2fs", device, timeout=GROW_SECONDS)
 
 
 def size_of(device: Path, mounted: Mount) -> int:
     """Return the bytes that a file system spans, its own overhead included."""
-    if mounted.fs_type == "xfs":
-        report = run("xfs_growfs", "-n", mounted.path).stdout
-        match = re.search(r"^data\s+=\s+bsize=(\d+)\s+blocks=(\d+)", report, re.MULTILINE)
-    else:
-        report = run("dumpe2fs", "-h", device).stdout
-        match = re.search(r"^Block count:\s+(\d+).*^Block size:\s+(\d+)", report, re.MULTILINE | re.DOTALL)
+    if mounted.fs_type == "ext4":
+        return _ext4_size(device)
+    report = run("xfs_growfs", "-n", mounted.path).stdout
+    match = re.search(r"^data\s+=\s+bsize=(\d+)\s+blocks=(\d+)", report, re.MULTILINE)
     if not match:
         raise DriverError(f"cannot read the size of the file system on {device}")
     return int(match[1]) * int(match[2])
+
+
+def _ext4_size(device: Path) -> int:
+    """Read the superblock, which the kernel keeps in the device's cache for as long as it is mounted."""
+    with device.open("rb", buffering=0) as file:
+        low, shift, features, high = _EXT4_SIZE.unpack(os.pread(file.fileno(), _EXT4_SIZE.size, 1024))
+    blocks: int = low + (high << 32 if features & _EXT4_64BIT else 0)
+    return blocks << int(10 + shift)

@@ -4,6 +4,9 @@
     iscsi:ID?portal=IP:PORT&target=IQN&lun=N   `target` and `lun` come once, or once per portal.
                                                With no portal, the host's existing sessions are used.
     fc:ID?target=WWPN&lun=N                    With no target, every known target port is used.
+    ebs:VOLUME_ID?device=NAME
+    azure:ID?lun=N
+    virtio:VOLUME_ID
 
 A SCSI ID is `naa.HEX` (the WWN, lower case), `serial.TEXT` (the unit serial) or `target.IQN` (a volume
 with a target of its own). Any locator may say
