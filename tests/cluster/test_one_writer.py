@@ -36,6 +36,16 @@ def failing_detach(master):
         shutil.rmtree(hidden)
 
 
+def wait_for_refusal(cluster, pod, text):
+    """Wait for an event that says why a pod cannot have its volume."""
+
+    def is_refused():
+        assert not is_ready(cluster.get("pod", pod)), f"{pod} is a second writer"
+        return any(text in event for event in cluster.events(pod))
+
+    wait_until(is_refused, f"an event of {pod} with {text!r}")
+
+
 def test_a_failing_detach_gives_no_second_writer(cluster, name):
     old = scenario.start_writer(cluster, name)
     devices, earlier = cluster.devices(name), scenario.lines(cluster, old)
@@ -47,7 +57,7 @@ def test_a_failing_detach_gives_no_second_writer(cluster, name):
             (waiting,) = wait_until(lambda: cluster.list("pods", labels=f"app={name}"), "a new pod")
             # Old versions of Kubernetes do not go on to attach after a detach that failed.
             refusal = f"is attached to {old.node.name}" if tools.MINOR > 26 else "Multi-Attach"
-            cluster.wait_for_event(waiting["metadata"]["name"], refusal)
+            wait_for_refusal(cluster, waiting["metadata"]["name"], refusal)
             assert cluster.devices(name) == devices
             assert cluster.mounted_on(name) == [old.node]
 
@@ -77,7 +87,7 @@ def test_a_rebooted_node_with_leftover_pod_directories_is_no_second_writer(clust
         cluster.apply(manifests.pod(rival, [name], scenario.WRITER, nodeName=old.node.name))
         old.node.power_on()
         if tools.MINOR > 26:
-            cluster.wait_for_event(rival, "WaitForAttach failed")
+            wait_for_refusal(cluster, rival, "WaitForAttach failed")
         else:
             wait_until(lambda: "not attached" in old.node.log("kubelet"), "kubelet to try")
 
