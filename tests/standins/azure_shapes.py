@@ -12,12 +12,12 @@ def _below(prefix, fields):
     return {f"{prefix}.{path}": kind for path, kind in fields.items()}
 
 
-_RESOURCE = _fields(str="id name type location zones")
+_RESOURCE = _fields(str="id name type location")
 _SOURCE = "creationData.createOption creationData.sourceResourceId provisioningState"
 
 DISK = {
     **_RESOURCE,
-    **_fields(str="managedBy sku.name"),
+    **_fields(str="managedBy sku.name zones"),
     **_below(
         "properties",
         _fields(
@@ -29,7 +29,7 @@ DISK = {
 SNAPSHOT = {**_RESOURCE, **_below("properties", _fields(str=_SOURCE, int="diskSizeGB", bool="incremental"))}
 VM = {
     **_RESOURCE,
-    "properties.provisioningState": "str",
+    **_fields(str="zones properties.provisioningState"),
     **_below("properties.storageProfile.osDisk", _fields(str="name osType createOption managedDisk.id")),
     **_below(
         "properties.storageProfile.dataDisks",
