@@ -50,7 +50,7 @@ class BackendConfig(CommonKeys, frozen=True, kw_only=True):
 class Config(Struct, frozen=True):
     state_dir: Path = Path("/var/lib/flexdriver")
     log_file: Path = Path("/var/log/flexdriver.log")
-    installation: Annotated[str, Meta(pattern=r"^([A-Za-z0-9][A-Za-z0-9._-]{0,14})?\Z")] = ""
+    installation: str = ""
     cluster: ClusterConfig | None = None
     failover: Table = {}
     """Left as typed, like each backend's table, so that only the code that needs it is loaded."""
@@ -97,6 +97,8 @@ def load_config() -> Config:
 def parse_config(table: Table, path: Path) -> Config:
     try:
         config = convert(table, Config)
+        if not re.fullmatch("([A-Za-z0-9][A-Za-z0-9._-]{0,14})?", config.installation):
+            raise InputError("installation: use at most 15 ASCII letters, digits, '.', '-' and '_'")
         drivers = [backend.driver for backend in config.all_backends()]
         for driver in drivers:
             if drivers.count(driver) > 1:
