@@ -129,11 +129,12 @@ class NovaAttacher:
         )
 
     def unmap(self, volume_id: str, host: Host) -> None:
-        refusal = ""
+        refusal, ever_in_nova = "", False
         for _ in polls(self._detach_wait):
             state = self._cinder.state(volume_id)
             disks = self._disks(host.id)
             in_nova = volume_id in (disks or ())
+            ever_in_nova |= in_nova
             if not (in_nova or state.held_by(host) or state.is_unexplained):
                 self._forget(state.record, host)
                 return
@@ -141,7 +142,7 @@ class NovaAttacher:
                 refusal = self._ask_to_detach(state.record, host)
         if state.is_unexplained:
             raise state.unexplained()
-        if in_nova:
+        if ever_in_nova:
             raise self._stuck(state, host, refusal)
         self._delete_leftovers(state, host, server_exists=disks is not None)
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flexdriver.backends.base import NewVolume
-from flexdriver.backends.cinder import ZONE
+from flexdriver.backends.cinder import ZONE, CinderBackend
 from flexdriver.errors import (
     AbsentError,
     BusyError,
@@ -265,9 +265,10 @@ def test_a_list_that_lags_a_create_makes_no_twin(lab):
     assert sum(map(is_create, lab.cloud.requests)) == 1
 
 
-def test_a_create_that_never_arrived_is_sent_again(lab):
+def test_a_create_that_never_arrived_is_sent_again(lab, monkeypatch):
     lab.cloud.fail(drop_before(), when=is_create)
-    lab.backend = lab.open(operation_timeout="1s")
+    monkeypatch.setattr(CinderBackend, "settle_time", 0.1)
+    lab.backend = lab.open()
     with pytest.raises(UnreachableError):
         lab.create()
     assert [lab.create().id] == list(lab.cinder.volumes)

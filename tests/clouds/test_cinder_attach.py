@@ -196,6 +196,15 @@ def test_a_nova_that_lags_is_not_overruled(lab):
     ]
 
 
+def test_an_attachment_that_nova_has_just_listed_is_no_leftover(lab):
+    volume, host = lab.attached()
+    lab.cloud.paused = True
+    lab.cloud.fail(status(200, {"volumeAttachments": []}), when="GET /compute", skip=1, times=math.inf)
+    with pytest.raises(BusyError, match="has not detached"):
+        lab.open(**BRIEFLY).unmap(volume, host)
+    assert lab.cloud.count("DELETE /volume") == 0
+
+
 def test_an_attachment_that_nova_left_behind_is_removed(lab):
     volume, host = lab.attached()
     lab.server_a.disks.clear()
