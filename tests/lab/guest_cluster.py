@@ -62,6 +62,9 @@ class GuestCluster(DriverCluster):
         self.on_each(lambda node: node.import_image(image.archive))
         installation.install(self, image, config or self.current_config())
 
+    def wait_for_pod(self, *arguments, timeout=400, **options):
+        return super().wait_for_pod(*arguments, timeout=timeout, **options)
+
     def installed_config(self, node):
         return node.sh(f'set -- {PLUGIN_DIR}/*/.config.toml; cat "$1"; echo .').removesuffix(".")
 
