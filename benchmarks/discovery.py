@@ -1,0 +1,80 @@
+"""Finding a new LUN on a host that has 50: waitforattach against a session rescan and `multipath`.
+
+Both run in one guest, in turn, and each is timed there until the map has both paths and its link.
+"""
+
+import statistics
+import tempfile
+
+from flexdriver.locator import Locator
+from tests.lab.guest_driver import CONFIG, Driver, options
+from tests.lab.guests import Lab
+from tests.lab.storage import TARGET, Storage
+from tests.lab.waiting import wait_until
+
+LUNS = 50
+ROUNDS = 7
+TARGET_RATIO = 0.5
+
+# Usage: sh -ec _TIMED WWID COMMAND...
+_TIMED = """
+start=$(date +%s%N)
+"$@" >/dev/null
+link=/dev/disk/by-id/dm-uuid-mpath-$0
+until [ -e "$link" ] && map=$(realpath "$link") && set -- "/sys/block/${map#/dev/}/slaves/"* && [ $# = 2 ]
+do sleep 0.02; done
+echo $(($(date +%s%N) - start))
+"""
+# Debian makes a map only for a WWID that it has been told of.
+_RESCAN = 'multipath -a "$0"; iscsiadm -m session --rescan; multipath'
+
+
+class Bench:
+    def __init__(self, lab):
+        self.node, array = lab.boot("node", "array")
+        self.storage = Storage(array)
+        self.driver = Driver(self.node)
+        self.driver.configure('[backends.san]\ntype = "targetd"\n')
+
+    def map_another(self):
+        lun = len(self.storage.volumes) + 1
+        volume = self.storage.create(f"v{lun}", 2**26)
+        self.storage.map(volume.name, self.node.initiator, lun)
+        where = {"portal": self.storage.portals, "target": TARGET, "lun": lun}
+        return volume, Locator.of("iscsi", f"naa.{volume.wwn}", volume.size, **where)
+
+    def fill(self):
+        self.with_driver()  # Logs in.
+        for _ in range(LUNS - 1):
+            self.node.run("multipath", "-a", f"3{self.map_another()[0].wwn}")
+        self.node.run("iscsiadm", "-m", "session", "--rescan", timeout=600)
+        wait_until(lambda: len(self.node.glob("/sys/block/dm-*/slaves/*")) == 2 * LUNS, "the maps", 600, 2)
+
+    def with_driver(self):
+        volume, locator = self.map_another()
+        return self._time(volume, "flexdriver", "waitforattach", locator, options(volume.name))
+
+    def with_rescan(self):
+        volume, _ = self.map_another()
+        return self._time(volume, "sh", "-ec", _RESCAN, f"3{volume.wwn}")
+
+    def _time(self, volume, *command):
+        self.node.run("udevadm", "settle")
+        timed = ("sh", "-ec", _TIMED, f"3{volume.wwn}", *command)
+        return int(self.node.run(*timed, env={"FLEXDRIVER_CONFIG": CONFIG}).stdout) / 1e9
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, Lab(folder) as lab:
+        bench = Bench(lab)
+        bench.fill()
+        rounds = [(bench.with_driver(), bench.with_rescan()) for _ in range(ROUNDS)]
+    driver, rescan = map(statistics.median, zip(*rounds, strict=True))
+    print(f"A new LUN beside {LUNS}, two paths each, median of {ROUNDS} ({lab.engine} guest)")
+    print(f"  waitforattach               {driver:6.2f} s")
+    print(f"  session rescan, multipath   {rescan:6.2f} s")
+    print(f"  ratio                       {driver / rescan:6.2f}   (target: at most {TARGET_RATIO})")
+
+
+if __name__ == "__main__":
+    main()
