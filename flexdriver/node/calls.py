@@ -64,6 +64,8 @@ def mount(config: Config, backend: BackendConfig, target: Path, options: Options
     target = mountinfo.canonical(target)
     read_only = stages.wants_read_only(options)
     file = StateFile.of(config.state_dir, backend.name, options.pv)
+    if staging := ubiquity.skipped_staging(file, target, options):
+        mount_device(config, backend, staging, "", options)
     with file.lock():
         state, staged, device = stages.find_staged(file, options.pv)
         if str(target) == staged.path:

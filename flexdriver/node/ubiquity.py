@@ -35,6 +35,20 @@ def listed_locator(file: StateFile, options: Options) -> Locator | None:
     return None
 
 
+def skipped_staging(file: StateFile, target: Path, options: Options) -> Path | None:
+    """Return kubelet's staging folder for one of Ubiquity's PVs, if nothing is staged yet.
+
+    kubelet took Ubiquity's "Not supported" for a mountdevice that worked, and sends no other until the
+    volume has left the node. It does send unmountdevice, if that folder is mounted.
+    """
+    if "Wwn" not in options.given or not target.match(f"pods/*/volumes/{DRIVER.replace('/', '~')}/*"):
+        return None
+    state = file.read()
+    if state and state.staging and mountinfo.mount_at(Path(state.staging)):
+        return None
+    return target.parents[4] / "plugins/kubernetes.io/flexvolume" / DRIVER / "mounts" / options.pv
+
+
 def unmount(config: Config, target: Path) -> None:
     """If target is one of Ubiquity's links, undo all that it did. No unmountdevice will follow."""
     folder = _folder_behind(target)
