@@ -14,8 +14,9 @@ demo: build/driver.done
 demo-failover: build/lab.done
 	$(PYTHON) -m tests.failover.demo
 
+# One run for each lab, so that none idles on while the next one works.
 test: lint test-unit
-	$(PYTEST) $(QUICK) --durations=15 $(addprefix tests/,$(LABS))
+	set -e; for lab in $(LABS); do $(PYTEST) $(QUICK) --durations=5 tests/$$lab; done
 
 lint: build/dev.done
 	.venv/bin/ruff check .
