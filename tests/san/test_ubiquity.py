@@ -5,12 +5,13 @@ import pytest
 from flexdriver.backends.base import Node
 from flexdriver.units import MIB
 from tests.backends.arrays import Bench, toml
-from tests.lab.guest_driver import options, staging
+from tests.lab.guest_driver import options
 from tests.lab.waiting import holds, wait_until
 from tests.san.scenario import CREDENTIALS, QUEUE_FOR_EVER, leftovers, set_multipath_conf
 from tests.standins import ubiquity
 
 PV = "pvc-1"
+STAGING = f"/var/lib/kubelet/plugins/kubernetes.io/flexvolume/{ubiquity.DRIVER}/mounts/{PV}"
 
 
 def pod_folder(pod):
@@ -40,10 +41,11 @@ class Takeover:
         self.node.attach("other")
         return disk
 
-    def start_pod(self, pod):
-        """As kubelet does, which has no device for a volume that Ubiquity attached."""
+    def start_pod(self, pod, *, rebooted=False):
+        """As kubelet does: it has no device for the volume, and takes it for staged until a reboot."""
         device = self.node.call("waitforattach", "", self.options)["device"]
-        self.node.call("mountdevice", staging(PV), device, self.options)
+        if rebooted:
+            self.node.call("mountdevice", STAGING, device, self.options)
         self.node.call("mount", pod_folder(pod), self.options)
         assert self.guest.read(f"{pod_folder(pod)}/row") == "written under Ubiquity"
 
@@ -84,7 +86,7 @@ def test_what_ubiquity_mounted_is_unmounted_and_mounted_again(takeover):
 
     takeover.start_pod("new")
     node.call("unmount", pod_folder("new"))
-    node.unstage(PV)
+    node.call("unmountdevice", STAGING)
     node.detach(PV)
     takeover.assert_nothing_is_left()
 
@@ -126,7 +128,7 @@ def test_a_second_pod_joins_ubiquitys_mount_and_outlives_it(takeover):
     takeover.node.call("unmount", pod_folder("old"))
     takeover.guest.sh(f"cd {pod_folder('new')}; echo more >>row; sync row")
     takeover.node.call("unmount", pod_folder("new"))
-    takeover.node.unstage(PV)
+    takeover.node.call("unmountdevice", STAGING)
     takeover.assert_nothing_is_left()
 
 
@@ -136,7 +138,7 @@ def test_after_a_reboot_the_link_gives_way_to_a_mount(takeover):
     takeover.guest.run("sync")
     takeover.guest.reboot()
     ubiquity.log_in(takeover.guest, takeover.bench.array.storage)
-    takeover.start_pod("old")
+    takeover.start_pod("old", rebooted=True)
     assert takeover.guest.glob("/ubiquity/*") == []
     takeover.node.call("unmount", pod_folder("old"))
-    takeover.node.unstage(PV)
+    takeover.node.call("unmountdevice", STAGING)
