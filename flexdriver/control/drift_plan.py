@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from flexdriver.control.failover.keys import quarantine_of
 from flexdriver.control.failover.situation import Situation, Use
 
 Kind = Literal["forgotten", "unmapped", "unreported"]
@@ -38,8 +39,9 @@ def disagreements(situation: Situation, driver: str, held: Set[Use], running: bo
     busy = wanted | (situation.mounted if running else situation.listed)
     found: dict[Kind, Set[Use]] = {"forgotten": held - busy}
     if running:
-        found["unmapped"] = situation.mounted - situation.dead_mounts - held
         found["unreported"] = (held & waiting) - situation.attached
+        if not quarantine_of(situation.node):  # Else the unmap was a fence, and the way back sees to it.
+            found["unmapped"] = situation.mounted - situation.dead_mounts - held
     name = situation.node.name
     return {
         Disagreement(kind, name, use) for kind, uses in found.items() for use in uses if use.driver == driver

@@ -69,6 +69,14 @@ def test_a_volume_unmapped_by_hand_is_cut_off_and_its_pod_restarted(world):
     assert not world.is_quarantined()
 
 
+def test_a_fence_is_not_taken_for_drift_when_the_node_returns(world):
+    world.power_off("a")
+    world.run(20)
+    world.renewing.add("a")
+    world.run(60)
+    assert not world.said("data", "Drift")
+
+
 def test_a_storage_that_cannot_be_read_is_not_taken_for_empty(world):
     lists = len(world.site.lists)
     world.array.hooks["holders"] = unreachable
