@@ -69,6 +69,11 @@ def faults(acknowledged, disk):
         found.append("the records on the disk are not numbered 1, 2, 3 ...")
     on_disk = set(records)
     found += [f"acknowledged, but not on the disk: {each}" for each in acknowledged if each not in on_disk]
+    return found + _second_writers(acknowledged)
+
+
+def _second_writers(acknowledged):
+    found = []
     for writer, successor in _successions(acknowledged):
         late = [each for each in acknowledged if each.writer == writer and each.number >= successor.number]
         if late:
@@ -117,6 +122,8 @@ class Recorder:
     def check(self, app):
         """Fail unless all that was ever acknowledged is on the disk, and writers only took turns."""
         node = self.cluster.nodes.get(self.wait_for_writes(app, count=1).node)
+        # First, because a second writer may be on a node whose pod is long gone.
+        assert not (found := _second_writers(self.acknowledged(app))), f"{app}: {found}"
         pod = self.cluster.wait_for_pod(app, node)
         acknowledged = self.acknowledged(app)
         # Past the page cache, which would still show what another writer has overwritten.

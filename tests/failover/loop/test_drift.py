@@ -1,11 +1,9 @@
 """Changes behind Kubernetes' back are put right, with no restart of kubelet or the controller-manager."""
 
 import json
-import os
 
 import pytest
 
-from flexdriver import loopdev
 from tests.lab.waiting import wait_until
 
 pytestmark = pytest.mark.long

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.lab import manifests
 from tests.lab.waiting import holds, wait_until
 
 

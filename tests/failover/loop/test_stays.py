@@ -134,9 +134,16 @@ def test_each_kind_of_pod_that_is_left_alone_says_why(cluster, scene):
             manifests.claim(scene.name("foreign")),
             daemon,
             manifests.pod(names["bare"], [names["bare"]], **here),
-            manifests.deployment(names["out"], [names["out"]], annotations={"flexdriver.io/failover": "false"}, **here),
+            manifests.deployment(
+                names["out"], [names["out"]], annotations={"flexdriver.io/failover": "false"}, **here
+            ),
             manifests.deployment(names["sharer"], [names["out"]], **here),
-            manifests.deployment(names["tolerant"], [names["tolerant"]], node=scene.old.name, tolerations=[{"operator": "Exists"}]),
+            manifests.deployment(
+                names["tolerant"],
+                [names["tolerant"]],
+                node=scene.old.name,
+                tolerations=[{"operator": "Exists"}],
+            ),
             manifests.deployment(names["local"], [names["local"], scene.name("foreign")], **here),
         )
         pods = {kind: cluster.wait_for_pod(name, scene.old) for kind, name in names.items()}
@@ -163,7 +170,9 @@ def test_observe_mode_only_says_what_it_would_do(cluster, scene):
     config = cluster.current_config()
     cluster.configure(config + 'mode = "observe"\n')
     try:
-        wait_until(lambda: not cluster.get("node", scene.old.name)["metadata"].get("finalizers"), "the new mode")
+        wait_until(
+            lambda: not cluster.get("node", scene.old.name)["metadata"].get("finalizers"), "the new mode"
+        )
         scene.old.cut()
 
         cluster.wait_for_event(pod.name, f"FailoverObserved: would fence {app} from {scene.old.name}")
