@@ -3,10 +3,10 @@
 PYTHON := .venv/bin/python
 PYTEST := $(PYTHON) -m pytest
 LABS := cluster san failover clouds torture
-QUICK := -m 'not long'
+QUICK := -m 'not long' --durations=5
 
 .PHONY: demo demo-failover test lint test-unit test-cluster test-san test-failover test-backends torture bench bundle
-.NOTPARALLEL:
+.PHONY: lane-waiting lane-computing
 
 demo: build/driver.done
 	.venv/bin/flexdriver selftest
@@ -14,9 +14,19 @@ demo: build/driver.done
 demo-failover: build/lab.done
 	$(PYTHON) -m tests.failover.demo
 
-# One run for each lab, so that none idles on while the next one works.
-test: lint test-unit
-	set -e; for lab in $(LABS); do $(PYTEST) $(QUICK) --durations=5 tests/$$lab; done
+# Two lanes: one mostly waits for Kubernetes, and the other mostly computes. Each folder gets a run of
+# its own, so that its lab ends with it.
+test: lint build/lab.done
+	$(MAKE) --jobs=2 --output-sync=line --keep-going lane-waiting lane-computing
+
+lane-waiting:
+	$(PYTEST) $(QUICK) tests/cluster
+	$(PYTEST) $(QUICK) tests/failover
+	$(PYTEST) $(QUICK) tests/torture
+
+lane-computing: test-unit
+	$(PYTEST) $(QUICK) tests/san
+	$(PYTEST) $(QUICK) tests/clouds
 
 lint: build/dev.done
 	.venv/bin/ruff check .
