@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -24,7 +25,7 @@ from flexdriver.node.transport import Transport
 log = logging.getLogger(__name__)
 
 FIND_SECONDS = 10
-SETTLE_SECONDS = 30
+SETTLE_SECONDS = 120
 _LATE_PATH_SECONDS = 10
 
 
@@ -122,6 +123,8 @@ class SanTransport(Transport):
         on_each(lambda disk: disk.delete(self.locks), disks)
         if found := self._map():  # multipathd may have made it again while the paths were there.
             found.remove()
+        for link in _links(wwid) if (wwid := self._note().wwid) else ():
+            link.unlink(missing_ok=True)  # udev removes only those that it made.
         self.leave()
         self._note_file.unlink(missing_ok=True)
 
@@ -210,7 +213,7 @@ class SanTransport(Transport):
         offered: dict[Disk, float] = {}
         if not any(map(multipath.over, disks)):
             multipath.allow(wwid)
-        for _ in attempts(SETTLE_SECONDS, pause=0.02):
+        for _ in _while_udev_works(SETTLE_SECONDS):
             holders = {disk: multipath.over(disk) for disk in disks}
             found = next((each for each in holders.values() if each and each.wwid == wwid), None)
             missing = [disk for disk, holder in holders.items() if not holder or holder != found]
@@ -279,6 +282,14 @@ class SanTransport(Transport):
             write_atomically(self._note_file, msgspec.json.encode(changed))
 
 
+def _while_udev_works(seconds: float) -> Iterator[None]:
+    """Look less and less often: fifty calls that all poll briskly starve the udev that they wait for."""
+    started = time.monotonic()
+    for _ in attempts(seconds, pause=0.01):
+        yield
+        time.sleep(min((time.monotonic() - started) / 8, 2))
+
+
 def _flush(name: str) -> None:
     try:
         tools.run("sync", f"/dev/{name}", timeout=20)
@@ -294,8 +305,19 @@ def _is_in_use(number: int) -> bool:
 
 def _stable_link(name: str, wwid: str) -> Path:
     """kubelet later checks that nobody has this path open, and by then dm-3 may be another volume."""
-    link = Path("/dev/disk/by-id", f"dm-uuid-mpath-{wwid}" if name.startswith("dm-") else f"scsi-{wwid}")
-    for _ in attempts(SETTLE_SECONDS, pause=0.01):
+    link = _links(wwid)[0 if name.startswith("dm-") else 1]
+    for _ in _while_udev_works(_LATE_PATH_SECONDS):
         if os.path.realpath(link) == f"/dev/{name}":
             return link
-    raise BusyError(f"udev has not made {link} within {SETTLE_SECONDS} s; check that udev is running")
+    # When dozens of maps appear at once, udev can be minutes late with this link.
+    log.warning("udev has not made %s; making it", link)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(f"../../{name}")
+    return link
+
+
+def _links(wwid: str) -> tuple[Path, Path]:
+    """udev's names for the map, and for a disk that has none."""
+    return Path("/dev/disk/by-id", f"dm-uuid-mpath-{wwid}"), Path("/dev/disk/by-id", f"scsi-{wwid}")
