@@ -58,19 +58,11 @@ class Attacher:
     def detach(self, pv: str, node: str) -> bool:
         """Return once the node can no longer write to the volume. False if it already could not."""
         self.site.check_acting()
-        try:
-            volume = self.storage.find(pv)
-        except AbsentError:
-            return False
-        with self.site.lock_volume(volume.name), self.site.lock_host(node):
-            holders = self._holders_if_any(volume)
-            host = self._own_host(node) if holders else None
-            if host is None or not _among(host, holders):
-                return False
-            if isinstance(self.storage, RecordedHolders):
-                self._see_off(self.storage, volume, host)
-            self._unmap(volume, host)
-            return True
+        was_held = self._take_from(pv, node)
+        # Unmapped by hand, or by a call that was killed before its list: writers there are still stuck.
+        if not was_held and self.site.may_have_device(node, pv):
+            self.site.later(partial(self._remind, node))
+        return was_held
 
     def is_attached(self, name: str, node: str) -> bool:
         if (claimed := self.census.holder_of(name)) and self.site.claimant(claimed) == node:
@@ -89,6 +81,26 @@ class Attacher:
         """Have a node cut off what it no longer holds. Return the names of what it does hold."""
         host = self.host(node)
         return self._queue(host).clean(partial(self.storage.held_by, host))
+
+    def _remind(self, node: str) -> None:
+        with suppress(DriverError), self.site.lock_host(node):  # The next map sends its own list.
+            if host := self._own_host(node):
+                self._queue(host).announce(partial(self.storage.held_by, host))
+
+    def _take_from(self, pv: str, node: str) -> bool:
+        try:
+            volume = self.storage.find(pv)
+        except AbsentError:
+            return False
+        with self.site.lock_volume(volume.name), self.site.lock_host(node):
+            holders = self._holders_if_any(volume)
+            host = self._own_host(node) if holders else None
+            if host is None or not _among(host, holders):
+                return False
+            if isinstance(self.storage, RecordedHolders):
+                self._see_off(self.storage, volume, host)
+            self._unmap(volume, host)
+            return True
 
     def _find_for(self, options: Options) -> Volume:
         volume = self.storage.find(options.volume)

@@ -47,6 +47,9 @@ class ByHand(Site):
 
             sweep(self.state_dir, self.backend, read())
 
+    def may_have_device(self, node: str, pv: str) -> bool:
+        return self._needs_cleaning and node == this_node()
+
     def hand_over(self, node: str, access: Access) -> None:
         if access.chap and node == this_node():
             from flexdriver.node.logins import save_chap

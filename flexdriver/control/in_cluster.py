@@ -102,6 +102,11 @@ class InCluster(Site):
     def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:
         self._send_list(node, read)
 
+    def may_have_device(self, node: str, pv: str) -> bool:
+        record = self._view.records.get(node)
+        volumes = record.status.volumes.get(self.backend, ()) if record else ()
+        return any(each.pv == pv and not each.dead for each in volumes)
+
     def pending_list_omits(self, node: str, locator: Locator) -> bool:
         pending = self._record(node).unanswered(self.backend)
         return pending is not None and locator.disk not in {

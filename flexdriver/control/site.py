@@ -99,6 +99,10 @@ class Site(ABC):
     def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:
         """Like clean, without waiting for the node."""
 
+    def may_have_device(self, node: str, pv: str) -> bool:
+        """Say whether a list could find something of this PV's to cut off."""
+        return False
+
     def pending_list_omits(self, node: str, locator: Locator) -> bool:
         """Say whether the node has yet to act on a list that would cut this disk off."""
         return False

@@ -55,6 +55,15 @@ def test_a_deleted_node_is_detached_by_its_record(world, twins):
     assert world.array.holders("spare") == []
 
 
+def test_a_detach_after_an_unmap_by_hand_still_has_the_device_cut_off(world):
+    del world.array.maps["v0", "a"]
+    assert not leader(world).detach("v0", "a")
+    (send_list,) = world.controllers["m0"].backlog
+    send_list()
+    world.run_agent("a")
+    assert [name for name, device in world.machines["a"].devices.items() if device.cut] == ["v0"]
+
+
 def test_the_standby_refuses(world):
     with pytest.raises(RefusedError, match="on standby: the controller-manager on m0 leads"):
         world.controllers["m1"].attacher.detach("v0", "a")
