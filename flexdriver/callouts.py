@@ -82,9 +82,12 @@ def reply_to(argv: Sequence[str], backend: str | None = None) -> Reply:
     return logged(call, lambda: _run(call, backend, node_is_clean))
 
 
-def logged(call: Call, run: Callable[[], Reply]) -> Reply:
+def logged(call: Call, run: Callable[[], Reply], unless: Reply | None = None) -> Reply:
+    """Answer a call and log it, unless it has that very reply."""
     started = time.monotonic()
     reply = answer(run)
+    if reply == unless:
+        return reply
     level = logging.WARNING if exit_code(reply) else logging.INFO
     log.log(level, "%s -> %s in %.3f s", call, encode(reply).decode().strip(), time.monotonic() - started)
     return reply

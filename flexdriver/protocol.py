@@ -78,7 +78,7 @@ def _printable(given: dict[str, str], key: str) -> str:
 
 def _words(given: dict[str, str], key: str) -> tuple[str, ...]:
     try:
-        return tuple(shlex.split(_printable(given, key)))
+        return tuple(shlex.split(_printable(given, key))) if key in given else ()
     except ValueError as error:
         raise InputError(f"{key} cannot be split into words: {error}") from None
 

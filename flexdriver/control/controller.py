@@ -27,6 +27,8 @@ from flexdriver.protocol import Reply, describe
 _TICK = 0.5
 _CONFIG_EVERY = 2
 _DRAIN_SECONDS = 20
+# Once a minute for each volume: these are counted, since their lines would bury the rest of the log.
+_STILL_ATTACHED: Reply = {"status": "Success", "attached": True}
 
 CALLS = Counter("flexdriver_calls", "Call-outs answered.", ["backend", "call", "status"])
 CALL_SECONDS = Histogram(
@@ -85,7 +87,7 @@ class Controller:
 
         backend = attacher.site.backend
         with CALL_SECONDS.labels(backend, call.name).time():
-            reply = callouts.logged(call, run)
+            reply = callouts.logged(call, run, unless=_STILL_ATTACHED)
         CALLS.labels(backend, call.name, reply["status"]).inc()
         return reply
 
