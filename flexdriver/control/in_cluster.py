@@ -55,12 +55,7 @@ class InCluster(Site):
         return self.proof_of_off(backend, host)
 
     def node(self, name: str) -> Node:
-        record = self._view.records.get(name) or self._api.get(NodeRecord, name)
-        if record is None:
-            if self._api.get(objects.Node, name):
-                raise BusyError(f"the node {name} has no record yet; try again")
-            # A deleted Node's record stays for as long as its host holds anything.
-            raise AbsentError(f"there is no node {name}")
+        record = self._view.records.get(name) or self._api.get(NodeRecord, name) or self._new_record(name)
         status = record.status
         return Node(name, status.iqns, status.wwpns, record.spec.provider_id, record.spec.address)
 
@@ -159,6 +154,15 @@ class InCluster(Site):
     def kept_login(self, name: str) -> Chap | None:
         secret = self._login_secret(name)
         return Chap(secret.data["user"].decode(), secret.data["password"].decode()) if secret else None
+
+    def _new_record(self, node: str) -> NodeRecord:
+        """Wait for the record of a Node that has only just joined, or of a new installation."""
+        if self._api.get(objects.Node, node) is None:
+            # A deleted Node's record stays for as long as its host holds anything.
+            raise AbsentError(f"there is no node {node}")
+        if record := self._view.records.wait(node, lambda _: True, 10):
+            return record
+        raise BusyError(f"the node {node} has no record yet; try again")
 
     def _take_claim_from(self, other: NodeRecord, host: Host) -> None:
         """A machine may come back under a new name, once its old Node is gone."""

@@ -83,7 +83,8 @@ class Controller:
         def wait_for_record(node, ready, seconds):
             world.step("wait", lambda: world.run_agent(node))
             self.watcher.catch_up()
-            return ready(runtime.view.records.get(node))
+            record = runtime.view.records.get(node)
+            return record if record and ready(record) else None
 
         runtime.view.records.wait = wait_for_record
         self.watcher.catch_up()
