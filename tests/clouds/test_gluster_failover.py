@@ -146,7 +146,8 @@ def test_pods_outlive_the_node_that_also_carries_a_gateway_and_heketi(tmp_path, 
         assert "iSCSI Initiator over TCP" in survivor.sh("dmesg")
         assert "iSCSI Initiator over TCP" not in doomed.sh("dmesg")
 
-        logs = [path.read_text(errors="replace") for path in lab.share.glob("node?/var/log/**/*.log")]
+        files = lab.share.glob("node?/var/log/**/*.log")
+        logs = [path.read_text(errors="replace") for path in files if not path.is_symlink()]
         controller = cluster.logs(cluster.driver_pod("controller", cluster.leader()), NAMESPACE)
         objects = cluster.kubectl("get", "nodes,noderecords,volumerecords,pv,events", "-o", "json").stdout
         public = "".join([*logs, controller, objects])
