@@ -49,8 +49,21 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Make the creation, renaming and removal of files in folder durable."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         os.fsync(descriptor)
+
+
+@contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """Yield a short name for path, because a Unix socket's address holds only 107 bytes."""
+    with opened(path.parent, os.O_RDONLY | os.O_DIRECTORY) as folder:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+
+
+@contextmanager
+def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)

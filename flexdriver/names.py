@@ -6,6 +6,7 @@ import re
 from flexdriver.errors import InputError
 
 MAX_NAME = 253  # Kubernetes' own limit for PVs and nodes.
+UBIQUITY_DRIVER = "ibm/ubiquity-k8s-flex"
 
 
 def check_name(name: str, kind: str) -> str:

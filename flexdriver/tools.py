@@ -1,8 +1,10 @@
-"""Runs the host's programs."""
+"""Runs programs: the host's, and this one afresh."""
 
 import os
 import subprocess
 from collections.abc import Container
+from pathlib import Path
+from typing import NoReturn
 
 from flexdriver.errors import DriverError, UnreachableError
 
@@ -78,3 +80,8 @@ def run(
     if result.returncode not in accept:
         raise ToolError(result)
     return result
+
+
+def start_again() -> NoReturn:
+    """Replace this process with its own command line, which in a bundle begins with the loader."""
+    os.execv("/proc/self/exe", Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])

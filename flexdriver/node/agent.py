@@ -28,6 +28,7 @@ from flexdriver.node.agent_log import LogFollower
 from flexdriver.node.agent_memory import Memory
 from flexdriver.node.agent_volumes import Upkeep, survey
 from flexdriver.node.checks import machine_findings
+from flexdriver.tools import start_again
 
 _TICK = 0.5
 _CONFIG_EVERY = 2
@@ -96,8 +97,7 @@ class Agent:
             self._publish_soon()
         if (config.state_dir, _kubeconfig(config)) != (self._config.state_dir, _kubeconfig(self._config)):
             log.info("the config has changed; starting again")
-            # In a bundle the command line begins with the loader, not with sys.executable.
-            os.execv("/proc/self/exe", Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])
+            start_again()
         self._config = config
 
     def _check_machine(self, node: str) -> None:

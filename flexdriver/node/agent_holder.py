@@ -9,10 +9,11 @@ from pathlib import Path
 import msgspec
 
 from flexdriver.errors import DriverError
+from flexdriver.files import socket_address
 from flexdriver.kube.api import Api
 from flexdriver.kube.records import VolumeRecord, volume_record_name
 from flexdriver.locator import Locator
-from flexdriver.node.holder import ANSWER_SECONDS, MAX_LINE, Answer, Question, socket_address
+from flexdriver.node.holder import ANSWER_SECONDS, MAX_LINE, Answer, Question, socket_path
 from flexdriver.protocol import describe
 
 
@@ -27,7 +28,7 @@ def serve_questions(state_dir: Path, api: Api, node: str) -> None:
                 question = msgspec.json.decode(self.rfile.readline(MAX_LINE), type=Question)
                 self.wfile.write(msgspec.json.encode(_answer(api, node, question)) + b"\n")
 
-    with socket_address(state_dir) as address:
+    with socket_address(socket_path(state_dir)) as address:
         Path(address).unlink(missing_ok=True)
         server = socketserver.ThreadingUnixStreamServer(address, Handler, bind_and_activate=False)
         server.daemon_threads = True

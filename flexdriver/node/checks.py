@@ -14,10 +14,11 @@ import yaml
 from flexdriver import tools
 from flexdriver.config import Config
 from flexdriver.errors import DriverError
+from flexdriver.files import socket_address
 from flexdriver.findings import Finding, Level
 from flexdriver.node import identity
+from flexdriver.plugin_dir import DEFAULT_PLUGIN_DIR, SOCKET_NAME, driver_folder
 
-DEFAULT_PLUGIN_DIR = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
 SAN_TYPES = ("ibm-connect", "ibm-svc", "targetd", "gluster-block")
 MASTER_SUBJECTS = ("kube-controller-manager", "controller")
 
@@ -108,7 +109,7 @@ def _daemons() -> Iterator[_Daemon]:
 
 def _plugin_findings(daemon: _Daemon, driver: str) -> Iterator[Finding]:
     directory = _plugin_dir(daemon)
-    folder = daemon.sees(directory) / driver.replace("/", "~")
+    folder = driver_folder(daemon.sees(directory), driver)
     is_kubelet = daemon.name == "kubelet"
     daemon.root.stat()
     if not (folder / driver.partition("/")[2]).is_file():
@@ -130,19 +131,15 @@ def _plugin_findings(daemon: _Daemon, driver: str) -> Iterator[Finding]:
 
 def _plugin_dir(daemon: _Daemon) -> str:
     if daemon.name != "kubelet":
-        return daemon.flag("flex-volume-plugin-dir") or DEFAULT_PLUGIN_DIR
+        return daemon.flag("flex-volume-plugin-dir") or str(DEFAULT_PLUGIN_DIR)
     directory = daemon.flag("volume-plugin-dir")
     if not directory and daemon.flag("config"):
         with suppress(yaml.YAMLError, AttributeError):
             directory = yaml.safe_load(daemon.sees(daemon.flag("config")).read_bytes()).get("volumePluginDir")
-    return directory or DEFAULT_PLUGIN_DIR
+    return directory or str(DEFAULT_PLUGIN_DIR)
 
 
 def _is_listening(folder: Path) -> bool:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with socket.socket(socket.AF_UNIX) as client:
-            client.settimeout(2)
-            return client.connect_ex(f"/proc/self/fd/{descriptor}/.controller.sock") == 0
-    finally:
-        os.close(descriptor)
+    with socket_address(folder / SOCKET_NAME) as address, socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(2)
+        return client.connect_ex(address) == 0

@@ -3,16 +3,14 @@
 Each side sends one line of JSON over a root-only Unix socket.
 """
 
-import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from flexdriver.errors import RefusedError, UnreachableError
+from flexdriver.files import socket_address
 
 ANSWER_SECONDS = 30
 MAX_LINE = 16 * 1024
@@ -30,19 +28,13 @@ class Answer(Struct, frozen=True):
     reason: str = ""
 
 
-@contextmanager
-def socket_address(state_dir: Path) -> Iterator[str]:
-    """Name the socket through a descriptor, since an address may have only 107 bytes."""
-    folder = os.open(state_dir / "node", os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{folder}/agent.sock"
-    finally:
-        os.close(folder)
+def socket_path(state_dir: Path) -> Path:
+    return state_dir / "node" / "agent.sock"
 
 
 def require_holder(state_dir: Path, question: Question) -> None:
     try:
-        with socket_address(state_dir) as address, socket.socket(socket.AF_UNIX) as agent:
+        with socket_address(socket_path(state_dir)) as address, socket.socket(socket.AF_UNIX) as agent:
             agent.settimeout(ANSWER_SECONDS)
             agent.connect(address)
             agent.sendall(msgspec.json.encode(question) + b"\n")

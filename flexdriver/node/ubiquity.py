@@ -13,12 +13,12 @@ from flexdriver.config import Config, load_config
 from flexdriver.errors import DriverError
 from flexdriver.files import write_atomically
 from flexdriver.locator import Locator
+from flexdriver.names import UBIQUITY_DRIVER
 from flexdriver.node import mountinfo, staging
 from flexdriver.node.state import StateFile
 from flexdriver.node.transport import Transport, transport_for
 from flexdriver.protocol import Options, describe
 
-DRIVER = "ibm/ubiquity-k8s-flex"
 ROOT = Path("/ubiquity")
 
 log = logging.getLogger(__name__)
@@ -41,12 +41,14 @@ def skipped_staging(file: StateFile, target: Path, options: Options) -> Path | N
     kubelet took Ubiquity's "Not supported" for a mountdevice that worked, and sends no other until the
     volume has left the node. It does send unmountdevice, if that folder is mounted.
     """
-    if "Wwn" not in options.given or not target.match(f"pods/*/volumes/{DRIVER.replace('/', '~')}/*"):
+    if "Wwn" not in options.given or not target.match(
+        f"pods/*/volumes/{UBIQUITY_DRIVER.replace('/', '~')}/*"
+    ):
         return None
     state = file.read()
     if state and state.staging and mountinfo.mount_at(Path(state.staging)):
         return None
-    return target.parents[4] / "plugins/kubernetes.io/flexvolume" / DRIVER / "mounts" / options.pv
+    return target.parents[4] / "plugins/kubernetes.io/flexvolume" / UBIQUITY_DRIVER / "mounts" / options.pv
 
 
 def unmount(config: Config, target: Path) -> None:
@@ -140,7 +142,7 @@ def _has_other_links(target: Path, folder: Path) -> bool:
 
 
 def _backend(config: Config) -> str | None:
-    return next((each.name for each in config.all_backends() if each.driver == DRIVER), None)
+    return next((each.name for each in config.all_backends() if each.driver == UBIQUITY_DRIVER), None)
 
 
 def _id(wwn: str) -> str:
