@@ -11,12 +11,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from flexdriver.deadline import attempts
 from flexdriver.errors import RefusedError
+from flexdriver.files import opened
 
 # An offset merely past the end is no fence: on Linux 6.1 fsync still succeeds, and the file grows.
 FENCE_OFFSET = 2**63 - 1
 MAX_HOST = 43  # What a label's 63 bytes leave.
 
+_CONTROL = Path("/dev/loop-control")
+_DISCARD_SECONDS = 1
 _CLR_FD, _SET_STATUS64, _GET_STATUS64, _SET_CAPACITY, _CONFIGURE = 0x4C01, 0x4C04, 0x4C05, 0x4C07, 0x4C0A
 _CTL_ADD, _CTL_REMOVE = 0x4C80, 0x4C81
 _INFO = struct.Struct("=5Q4I64s112x")  # struct loop_info64
@@ -51,7 +55,7 @@ def label(volume_id: str, host: str) -> str:
 
 def inspect(number: int) -> LoopDevice | None:
     """Ask a device what it is. None if it is not in use, or not in this /dev."""
-    with _unless_gone(), _opened(_path(number)) as descriptor:
+    with _unless_gone(), opened(_path(number)) as descriptor:
         return _describe(number, _status(descriptor))
     return None
 
@@ -65,15 +69,15 @@ def scan() -> list[LoopDevice]:
 def create(image: int, name: str) -> None:
     """Make a new device for an open image. It appears with its label or not at all."""
     info = _INFO.pack(*[0] * 9, name.encode())
-    if not os.path.exists("/dev/loop-control"):
+    if not _CONTROL.exists():
         raise RefusedError("this machine has no /dev/loop-control; run `modprobe loop`, and share /dev")
-    with _opened(Path("/dev/loop-control")) as control:
+    with opened(_CONTROL) as control:
         while True:
             with suppress(FileExistsError):
                 number = fcntl.ioctl(control, _CTL_ADD, random.choice(_NUMBERS))
                 break
     try:
-        with _opened(_path(number), os.O_RDWR) as descriptor:
+        with opened(_path(number), os.O_RDWR) as descriptor:
             fcntl.ioctl(descriptor, _CONFIGURE, struct.pack("=II", image, 0) + info + bytes(64))
     except OSError as error:
         discard(number)
@@ -84,7 +88,7 @@ def create(image: int, name: str) -> None:
 
 def fence(device: LoopDevice) -> None:
     """Fail every later read and write. The kernel first waits for those that are in flight."""
-    with _unless_gone(), _opened(device.path) as descriptor:
+    with _unless_gone(), opened(device.path) as descriptor:
         status = _status(descriptor)
         if _describe(device.number, status) == device:  # Not if the number has a new owner.
             status[_OFFSET_FIELD] = struct.pack("=Q", FENCE_OFFSET)
@@ -93,21 +97,29 @@ def fence(device: LoopDevice) -> None:
 
 def free(device: LoopDevice) -> None:
     """Let go of a fenced device's image: now, or when its last user closes it."""
-    with _unless_gone(), _opened(device.path) as descriptor:
+    with _unless_gone(), opened(device.path) as descriptor:
         now = _describe(device.number, _status(descriptor))
-        if now.fenced and now.label == device.label:
-            fcntl.ioctl(descriptor, _CLR_FD)
+        if not (now.fenced and now.label == device.label):
+            return
+        fcntl.ioctl(descriptor, _CLR_FD)
     discard(device.number)
 
 
 def discard(number: int) -> None:
-    """Remove the device node if nothing uses it. The kernel refuses otherwise."""
-    with suppress(OSError), _opened(Path("/dev/loop-control")) as control:
-        fcntl.ioctl(control, _CTL_REMOVE, number)
+    """Remove a freed device's node, unless it is mounted or stays open.
+
+    The kernel refuses while anything has it open, as udev and every scan do for a moment.
+    """
+    with suppress(OSError), opened(_CONTROL) as control:
+        for _ in attempts(_DISCARD_SECONDS, pause=0.005):
+            with suppress(OSError):
+                fcntl.ioctl(control, _CTL_REMOVE, number)
+                return
+            os.close(os.open(_path(number), os.O_RDONLY | os.O_EXCL))  # Raises if it is mounted, or gone.
 
 
 def refresh_size(device: LoopDevice) -> None:
-    with _opened(device.path) as descriptor:
+    with opened(device.path) as descriptor:
         fcntl.ioctl(descriptor, _SET_CAPACITY)
 
 
@@ -124,15 +136,6 @@ def _status(descriptor: int) -> bytearray:
 def _describe(number: int, status: bytearray) -> LoopDevice:
     device, inode, _, offset, *_, name = _INFO.unpack(status)
     return LoopDevice(number, (device, inode), os.fsdecode(name.partition(b"\0")[0]), offset == FENCE_OFFSET)
-
-
-@contextmanager
-def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
