@@ -19,6 +19,8 @@ Table = dict[str, Any]
 T = TypeVar("T")
 
 _WORD = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
+# They come with text that is pasted from a page, and an editor shows nothing wrong.
+_LOOKALIKES = {"\xa0": "no-break space"} | dict.fromkeys("\u2018\u2019\u201c\u201d", "curly quote")
 
 
 class ClusterConfig(Struct, frozen=True):
@@ -108,22 +110,35 @@ def parse_config(table: Table, path: Path) -> Config:
     return config
 
 
-def read_toml(path: Path) -> Table:
+def read_text(path: Path) -> str:
+    """Return a file that a person has saved."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of 1 MiB")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_toml(path: Path) -> Table:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
     except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+        raise InputError(f"{path} is not valid TOML: {error}{_lookalike_hint(text, str(error))}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
+
+
+def _lookalike_hint(text: str, complaint: str) -> str:
+    place = re.search(r"at line (\d+), column (\d+)", complaint)
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    return f"; retype the {_LOOKALIKES[character]} there" if character in _LOOKALIKES else ""
 
 
 def convert(table: Table, kind: type[T], where: str = "") -> T:

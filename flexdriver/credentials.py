@@ -1,15 +1,18 @@
 """A backend's credentials, read afresh each time so that they rotate without a restart."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from flexdriver.config import BackendConfig, convert, read_toml
+from flexdriver.config import BackendConfig, read_text, read_toml
 from flexdriver.errors import InputError
 from flexdriver.redaction import conceal
 
 SecretReader = Callable[[str], dict[str, str]]
 
 _PUBLIC_KEYS = ("user", "username", "chap_user")
+
+log = logging.getLogger(__name__)
 
 
 class Credentials:
@@ -32,6 +35,9 @@ class Credentials:
         conceal(*(value for key, value in values.items() if key not in _PUBLIC_KEYS))
         if missing := [key for key in required if not values.get(key)]:
             raise InputError(f"{self.source} has no {' and no '.join(missing)}")
+        for key in required:
+            if values[key] != values[key].strip():
+                log.warning("the %s in %s starts or ends with white space, which counts", key, self.source)
         return values
 
     def _values(self) -> dict[str, str]:
@@ -46,10 +52,14 @@ class Credentials:
 
 def _from_file(path: Path) -> dict[str, str]:
     """Read TOML, or a folder with one file per key, as a mounted Secret is."""
-    if not path.is_dir():
-        return convert(read_toml(path), dict[str, str], str(path))
-    files = (file for file in path.iterdir() if not file.name.startswith("."))
-    return _trimmed({file.name: file.read_text("utf-8-sig") for file in files})
+    if path.is_dir():
+        files = (file for file in path.iterdir() if not file.name.startswith("."))
+        return _trimmed({file.name: read_text(file) for file in files})
+    values = read_toml(path)
+    for key, value in values.items():
+        if not isinstance(value, str):
+            raise InputError(f"{path}: put the value of {key} in quotes; the file may hold only strings")
+    return values
 
 
 def _trimmed(values: dict[str, str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 import pytest
 
-from flexdriver.config import load_config
+from flexdriver.config import BackendConfig, load_config
 from flexdriver.config_check import check_config
 from flexdriver.credentials import Credentials
 from flexdriver.errors import InputError
@@ -41,6 +41,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(save, saved):
         (CLEAN.encode("utf-16"), "line 1 is not UTF-8"),
         (("\n" + CLEAN).encode("cp1250"), "line 2 is not UTF-8"),
         (CLEAN.replace('"loop"', "loop"), "line 5"),
+        (CLEAN.replace("type = ", "type =\u00a0"), "line 5.*no-break space"),
+        (CLEAN.replace('"loop"', "\u201cloop\u201d"), "line 5.*curly quote"),
         (CLEAN + "#" * 2**20, "limit of 1 MiB"),
         ("a = " + "[" * 5000, "nested too deeply"),
         (CLEAN.replace('"12s"', "12"), "failover.after: 12 is not a duration"),
@@ -97,6 +99,35 @@ def test_credentials_rotate_and_are_concealed(save, tmp_path):
         (secret / "password").write_text(f"{password}\r\n")
         assert credentials.read("password") == {"password": password}
     assert redact("first-password c2Vjb25kLXBhc3N3b3Jk") == "*** ***"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "cause"),
+    [
+        ("folder/password", "hunter22".encode("utf-16"), "password: line 1 is not UTF-8"),
+        ("folder/password", b"x" * (2**20 + 1), "limit of 1 MiB"),
+        ("login.toml", b"password = 22334455", "login.toml: put the value of password in quotes"),
+        ("login.toml", b"password = hunter22", "login.toml is not valid TOML.*line 1"),
+    ],
+    ids=["utf-16", "huge", "number", "unquoted"],
+)
+def test_wrong_credentials_are_named_and_not_quoted(tmp_path, name, saved, cause):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / name).write_bytes(saved)
+    with pytest.raises(InputError, match=cause) as refusal:
+        credentials_in(tmp_path / name.partition("/")[0]).read("password")
+    assert "22" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+def test_a_space_after_a_password_is_kept_and_pointed_out(tmp_path, caplog):
+    (tmp_path / "password").write_text("hunter22 \n")
+    assert credentials_in(tmp_path).read("password") == {"password": "hunter22 "}
+    assert "the password in" in caplog.text
+    assert "hunter22" not in caplog.text
+
+
+def credentials_in(path):
+    return Credentials(BackendConfig(name="a", type="loop", credentials_file=path))
 
 
 def test_a_third_party_adds_a_backend_by_entry_point(save, tmp_path, monkeypatch):

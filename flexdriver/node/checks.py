@@ -17,6 +17,7 @@ from flexdriver.errors import DriverError
 from flexdriver.files import socket_address
 from flexdriver.findings import Finding, Level
 from flexdriver.node import identity
+from flexdriver.node.iscsi import INITIATOR_FILE
 from flexdriver.plugin_dir import DEFAULT_PLUGIN_DIR, SOCKET_NAME, driver_folder
 
 SAN_TYPES = ("ibm-connect", "ibm-svc", "targetd", "gluster-block")
@@ -64,11 +65,15 @@ def _missing(programs: tuple[str, ...], level: Level) -> Iterator[Finding]:
 
 def _san_findings() -> Iterator[Finding]:
     if not (identity.iqns() or identity.wwpns()):
-        remedy = "install open-iscsi, unless this machine is to run no pods with SAN volumes"
+        remedy = (
+            f"install open-iscsi, and check that {INITIATOR_FILE} has a line InitiatorName=IQN, "
+            "unless this machine is to run no pods with SAN volumes"
+        )
         yield Finding(
             "warning", "initiators", "there is no iSCSI initiator name and no Fibre Channel port", remedy
         )
         return
+    yield from initiator_findings(identity.iqns())
     if not identity.wwpns():
         yield from _missing(("iscsiadm",), "error")
         if "@ISCSIADM_ABSTRACT_NAMESPACE" not in Path("/proc/net/unix").read_text(errors="replace"):
@@ -82,6 +87,14 @@ def _san_findings() -> Iterator[Finding]:
         yield Finding("error", "multipath", str(error), "systemctl enable --now multipathd")
     else:
         yield from multipath_findings(settings)
+
+
+def initiator_findings(names: tuple[str, ...]) -> Iterator[Finding]:
+    for name in names:
+        if re.search(r"""[\s"'#]""", name):
+            message = f"iscsid takes all of {name!r} for this machine's name, quotes and comments included"
+            remedy = f"leave only the name after InitiatorName= in {INITIATOR_FILE}, and restart iscsid"
+            yield Finding("warning", "initiators", message, remedy)
 
 
 def multipath_findings(settings: str) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
 """iSCSI: a session to each of a volume's portals, or the sessions that the host already has."""
 
 import logging
+import re
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
@@ -14,14 +15,14 @@ from flexdriver.node.san_paths import Place
 
 log = logging.getLogger(__name__)
 
+INITIATOR_FILE = "/etc/iscsi/initiatorname.iscsi"
 _MAX_PORTALS = 64
 
 
 def initiator_names() -> tuple[str, ...]:
-    """Return this machine's IQN, if it has one."""
-    lines = scsi.read("/etc/iscsi/initiatorname.iscsi").splitlines()
-    settings = (line.partition("=") for line in lines)
-    return tuple(value.strip() for key, _, value in settings if key.strip() == "InitiatorName" and value)[:1]
+    """Return this machine's IQN, if it has one, as iscsid reads it: the rest of the first such line."""
+    match = re.search(r"^[^#\n]*InitiatorName[ \t]*=[ \t]*(\S.*)", scsi.read(INITIATOR_FILE), re.MULTILINE)
+    return (match[1].strip(),) if match else ()
 
 
 class IscsiTransport(SanTransport):

@@ -6,6 +6,7 @@ import pytest
 
 from flexdriver.errors import InputError, UnreachableError
 from flexdriver.locator import Locator
+from flexdriver.node.checks import initiator_findings
 from flexdriver.node.iscsi import IscsiTransport, initiator_names
 from flexdriver.node.iscsi_sessions import Endpoint
 
@@ -21,6 +22,10 @@ def transport(id="naa.6001405000000000", **parameters):
     ("text", "names"),
     [
         ("## DO NOT EDIT\n#InitiatorName=iqn.old\nInitiatorName=iqn.new \nInitiatorAlias=a\n", ("iqn.new",)),
+        ("\ufeffInitiatorName=iqn.new\r\n", ("iqn.new",)),
+        ("InitiatorName= \nInitiatorName = iqn.first\nInitiatorName=iqn.second\n", ("iqn.first",)),
+        ("InitiatorName=iqn.new # mine\n", ("iqn.new # mine",)),
+        ("initiatorname=iqn.new\n", ()),
         ("GenerateName=yes\n", ()),
         ("InitiatorName=\n", ()),
         (None, ()),
@@ -28,8 +33,13 @@ def transport(id="naa.6001405000000000", **parameters):
 )
 def test_the_initiator_name_is_read_as_open_iscsi_reads_it(fs, text, names):
     if text:
-        fs.create_file("/etc/iscsi/initiatorname.iscsi", contents=text)
+        fs.create_file("/etc/iscsi/initiatorname.iscsi", contents=text.encode())
     assert initiator_names() == names
+
+
+@pytest.mark.parametrize(("name", "count"), [(TARGET, 0), (f'"{TARGET}"', 1), (f"{TARGET} # mine", 1)])
+def test_doctor_points_out_quotes_or_a_comment_in_the_initiator_name(name, count):
+    assert len(list(initiator_findings((name,)))) == count
 
 
 @pytest.mark.parametrize(
