@@ -6,7 +6,7 @@ import threading
 from flexdriver.backends import azure_api
 from flexdriver.backends.azure_api import Arm
 from flexdriver.backends.azure_disks import Resources, disk_body
-from flexdriver.backends.azure_models import Disk, machine_id, machine_name
+from flexdriver.backends.azure_models import FAILED, Disk, machine_id, machine_name
 from flexdriver.backends.azure_vm import Request, Vm
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.cloud import (
@@ -194,7 +194,7 @@ class AzureBackend(Backend[azure_api.Settings]):
         findings = []
         for disk in self._disks.all():
             name = f"{disk.tags[NAME_TAG]} ({disk.name})"
-            if disk.state == "Failed":
+            if disk.state in FAILED:
                 findings.append(Finding("error", subject, f"{name} has failed", "read its activity log"))
             if disk.properties.max_shares > 1:
                 findings.append(Finding("warning", subject, f"{name} is shared", "set its maxShares to 1"))
@@ -232,7 +232,8 @@ def _tagged(disks: list[Disk], key: str, value: str) -> list[Disk]:
 
 
 def _volume(disk: Disk) -> Volume:
-    topology = {ZONE_LABEL: f"{disk.location}-{disk.zones[0]}"} if disk.zones else {}
+    region = disk.location.replace(" ", "").lower()  # Azure may call westeurope "West Europe".
+    topology = {ZONE_LABEL: f"{region}-{disk.zones[0]}"} if disk.zones else {}
     return Volume(disk.tags[NAME_TAG], disk.id.lower(), disk.properties.size_gib * GIB, topology)
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from msgspec import Meta
 
-from flexdriver.backends.azure_models import Disk, Outcome, Page, Problem
+from flexdriver.backends.azure_models import ENDED, FAILED, Disk, Outcome, Page, Problem, Progress
 from flexdriver.backends.base import Context
 from flexdriver.backends.cloud import missing_extra
 from flexdriver.backends.http import Http, HttpSettings, Login, RejectedError, Reply, Token, Url
@@ -150,12 +150,14 @@ class Arm:
 
     @staticmethod
     def _has_ended(reply: Reply, what: str, has_status: bool) -> bool:
-        if not has_status:
-            return _checked(reply).status != 202
+        if not has_status and (_checked(reply).status == 202 or not reply.body):
+            return reply.status != 202
         outcome = _checked(reply).decode(Outcome)
-        if outcome.status in ("Failed", "Canceled"):
-            raise _explained(f"{what} failed", outcome.error or Problem(outcome.status))
-        return outcome.status == "Succeeded"
+        # An update's Location may be the resource itself, which answers 200 all along.
+        state = outcome.status if has_status else (outcome.properties or Progress()).provisioning_state
+        if state in FAILED:
+            raise _explained(f"{what} failed", outcome.error or Problem(state, "see the activity log"))
+        return state in ENDED
 
     def _request(self, method: str, id: str, params: dict[str, str] | None = None, **options: Any) -> Reply:
         version = _MACHINE_VERSION if id.split("/")[7].lower().startswith("virtual") else _DISK_VERSION

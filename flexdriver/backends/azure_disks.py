@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from flexdriver.backends.azure_api import Arm, Settings
-from flexdriver.backends.azure_models import Disk
+from flexdriver.backends.azure_models import FAILED, Disk
 from flexdriver.backends.base import Context, NewVolume
 from flexdriver.backends.cloud import ZONE_LABEL, name_in, number_parameter, owner_tags, zone_for
 from flexdriver.errors import BusyError, InputError, RefusedError, UnreachableError
@@ -56,8 +56,10 @@ class Resources:
             found = self._arm.get(id, Disk)
             if found and found.state == "Deleting":
                 raise BusyError(f"an earlier {name} is still being deleted; try again")
-            if found and found.state == "Failed":
-                raise RefusedError(f"{name} ({found.name}) is in the state Failed; delete it to start again")
+            if found and found.state in FAILED:
+                raise RefusedError(
+                    f"{name} ({found.name}) is in the state {found.state}; delete it to start again"
+                )
             # A disk can be used while it is being filled; a snapshot cannot.
             copied = self._collection == "disks" or (found and found.properties.completion_percent >= 100)
             if found and found.state == "Succeeded" and copied:
@@ -74,7 +76,7 @@ class Resources:
             self._arm.change("PUT", id, body)
         except (BusyError, RefusedError):
             remains = self._arm.get(id, Disk)
-            if remains and remains.state == "Failed":
+            if remains and remains.state in FAILED:
                 self.delete(id)
             raise
 

@@ -7,6 +7,9 @@ from msgspec import Struct, field
 
 T = TypeVar("T")
 
+FAILED = ("Failed", "Canceled")
+ENDED = ("Succeeded", *FAILED)
+
 
 def machine_id(resource_id: str) -> str:
     """Return one spelling of a VM's id.
@@ -27,11 +30,16 @@ class Problem(Struct):
     details: list["Problem"] = []
 
 
+class Progress(Struct, rename="camel"):
+    provisioning_state: str = "Succeeded"
+
+
 class Outcome(Struct):
-    """The body of an error, or of a polled operation."""
+    """The body of an error, of a polled operation, or of the resource that an operation changes."""
 
     status: str = ""
     error: Problem | None = None
+    properties: Progress | None = None
 
 
 class Page(Struct, Generic[T], rename="camel"):
@@ -120,7 +128,7 @@ class Machine(Struct):
 
     @property
     def is_changing(self) -> bool:
-        return self.properties.provisioning_state not in ("Succeeded", "Failed", "Canceled")
+        return self.properties.provisioning_state not in ENDED
 
     @property
     def data_disks(self) -> list[DataDisk]:

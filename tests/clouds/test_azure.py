@@ -272,7 +272,6 @@ def test_failures_inside_operations(azure, cloud, vm, host, status_header):
     fails(azure.create, NewVolume("pv-a", GIB))
     assert not cloud.resources
     volume = azure.create(NewVolume("pv-a", GIB))
-    fails(azure.grow, volume, 2 * GIB)
     fails(azure.create_snapshot, volume, "snap-a")
     fails(azure.delete, volume)
     assert (azure.volumes(), azure.snapshots()) == ([volume], [])
@@ -281,6 +280,24 @@ def test_failures_inside_operations(azure, cloud, vm, host, status_header):
         azure.access(volume, host)
     azure.map(volume, host)
     assert list(vm.disk_states.values()) == ["succeeded"]
+
+
+@pytest.mark.parametrize("status_header", [True, False], ids=["async-operation", "location"])
+def test_an_update_is_awaited_and_its_failure_reported(open_azure, azure, cloud, volume, status_header):
+    """An update's Location is the disk itself, which answers 200 all along."""
+    cloud.status_header, cloud.delay = status_header, 0.2
+    assert azure.adopt(cloud.add_disk("old"), "pv-b").name == "pv-b"
+    cloud.delay, cloud.failures = 0, [("StorageFailure", "it broke half-way")] * 2
+    with pytest.raises(RefusedError, match=r"PATCH disks/.* failed"):
+        azure.alias(volume, "data")
+    with pytest.raises(RefusedError, match=r"PATCH disks/.* failed"):
+        open_azure(operation_timeout="2s").grow(volume, 2 * GIB)
+
+
+def test_a_creation_that_was_cancelled_is_not_awaited(open_azure, cloud, volume):
+    cloud.resources[volume.id]["properties"]["provisioningState"] = "Canceled"
+    with pytest.raises(RefusedError, match="state Canceled; delete it"):
+        open_azure(operation_timeout="50ms").create(NewVolume("pv-a", GIB))
 
 
 # The fence
@@ -405,6 +422,11 @@ def test_zones(azure, parameters, label, zone):
     assert made.topology.get(ZONE_LABEL) == zone
 
 
+def test_a_region_under_its_display_name_gives_the_nodes_label(azure, cloud, volume):
+    cloud.resources[volume.id]["location"] = "West Europe"
+    assert azure.find("pv-a").topology == {ZONE_LABEL: "westeurope-1"}
+
+
 @pytest.mark.parametrize(
     ("parameters", "size", "cause"),
     [
@@ -456,7 +478,9 @@ def test_adoption_and_aliases_keep_other_tags(tmp_path, azure, cloud, volume):
     assert cloud.resources[adopted.id]["tags"]["team"] == "db"
 
 
-def test_all_traffic_has_the_shapes_of_the_specification(azure, cloud, host, monkeypatch):
+@pytest.mark.parametrize("scale_set", [None, "pool"])
+def test_all_traffic_has_the_shapes_of_the_specification(azure, cloud, scale_set, monkeypatch):
+    host = azure.host(azure_node("node-a", cloud.add_vm("3", scale_set=scale_set)))
     respond, traffic = cloud.respond, []
 
     def record(request):
@@ -484,7 +508,8 @@ def test_all_traffic_has_the_shapes_of_the_specification(azure, cloud, host, mon
 
     seen = set()
     for request, code, body, headers in traffic:
-        end = ["NAME" if index == 1 else part.lower() for index, part in enumerate(request.segments[6:])]
+        parts = request.segments[8 if "virtualmachinescalesets" in request.segments else 6 :]
+        end = ["NAME" if index == 1 else part.lower() for index, part in enumerate(parts)]
         seen.add(operation := f"{request.method} {'/'.join(end)}")
         sent, received, codes = OPERATIONS[operation]
         assert fields_of(request.json) <= set(sent.items())

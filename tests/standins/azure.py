@@ -55,6 +55,10 @@ class Vm:
     def luns(self):
         return {each["name"]: each["lun"] for each in self.data_disks}
 
+    @property
+    def storage_profile(self):
+        return {"osDisk": self.os_disk, "dataDisks": self.data_disks}
+
     def spend(self, kind):
         (size, refill), (left, since) = LIMITS[kind], self._buckets[kind]
         left = min(size, left + (time.monotonic() - since) * refill / 60)
@@ -63,14 +67,12 @@ class Vm:
         return left >= 1
 
     def shown(self, with_view):
-        properties = {
-            "provisioningState": self.state,
-            "storageProfile": {"osDisk": self.os_disk, "dataDisks": self.data_disks},
-        }
+        properties = {"provisioningState": self.state, "storageProfile": self.storage_profile}
         if with_view:
-            states = self.disk_states.items()
+            states = {"os": "succeeded", **self.disk_states}.items()
+            codes = [f"ProvisioningState/{self.state.lower()}", *self.statuses]
             properties["instanceView"] = {
-                "statuses": [{"code": code, "level": "Info"} for code in self.statuses],
+                "statuses": [{"code": code, "level": "Info"} for code in codes],
                 "disks": [
                     {"name": name, "statuses": [{"code": f"ProvisioningState/{s}"}]} for name, s in states
                 ],
@@ -85,7 +87,7 @@ class AzureStandIn(CloudStandIn):
         self.registered = True
         self.keeps_limits = True
         self.status_header = True
-        """Without it, operations are polled at their Location."""
+        """Without it, operations are polled at their Location, as in the specification's examples."""
         self.failures = []
         """The code and message with which each of the next operations fails."""
         self.vms, self.resources = {}, {}
@@ -151,7 +153,7 @@ class AzureStandIn(CloudStandIn):
 
     # Operations
 
-    def _start(self, finish, *, fail=lambda: None, body=None, vm=None):
+    def _start(self, finish, *, fail=lambda: None, body=None, vm=None, location=None):
         number = str(next(self._numbers))
         operation = self._operations[number] = {"status": "InProgress", "name": number, "vm": vm}
         failure = self.failures.pop(0) if self.failures else None
@@ -177,9 +179,18 @@ class AzureStandIn(CloudStandIn):
                 vm.operation.update(status="Canceled", error=cause)
             vm.operation, vm.state = operation, "Updating"
         self.later(step)
-        url = f"{self.url}/subscriptions/{SUBSCRIPTION}/providers/Microsoft.Compute/operations/{number}?v=1"
+        region = f"/subscriptions/{SUBSCRIPTION}/providers/Microsoft.Compute/locations/{LOCATION}"
+        url = f"{self.url}{region}/operations/{number}?api-version=2024-07-01"
         headers = {"Azure-AsyncOperation": url} if self.status_header else {}
-        return Response(202, body, {**headers, "Location": f"{url}&monitor=true"})
+        return Response(202, body, {**headers, "Location": location or f"{url}&monitor=true"})
+
+    def _start_on_disks(self, vm, finish, **options):
+        """Azure's real answer to attachDetachDataDisks is 200, although the work has only begun."""
+        reply = self._start(finish, vm=vm, **options)
+        if not self.status_header:
+            return reply
+        del reply.headers["Location"]
+        return Response(200, vm.storage_profile, reply.headers)
 
     def _poll(self, operation, request):
         self._spend(operation["vm"], "poll")
@@ -220,7 +231,7 @@ class AzureStandIn(CloudStandIn):
 
     def _put(self, request, id):
         body, name = request.json, request.segments[-1]
-        properties = body["properties"]
+        properties, size = body["properties"], body["properties"].get("diskSizeGB")
         if len(name) > 80 or not name.replace("-", "").replace("_", "").isalnum():
             raise refusal(400, "InvalidParameter", f"The name '{name}' is not valid.")
         if id in self.resources:
@@ -229,26 +240,36 @@ class AzureStandIn(CloudStandIn):
         if properties["creationData"]["createOption"] == "Copy":
             source = self._get(request, properties["creationData"]["sourceResourceId"].lower()).body
             least = source["properties"]["diskSizeGB"]
-            assert properties.setdefault("diskSizeGB", least) >= least
-        if properties["diskSizeGB"] > 32767:
+            size = size or least
+            assert size >= least
+        if size > 32767:
             raise refusal(400, "InvalidParameter", "The value of parameter diskSizeGB is invalid.")
         if body.get("zones") and body["sku"]["name"].endswith("_ZRS"):
             raise refusal(400, "BadRequest", "A zone-redundant disk cannot have a zone.")
         properties["provisioningState"] = "Updating"
         return self._start(
-            lambda: properties.update(provisioningState="Succeeded"),
+            lambda: properties.update(provisioningState="Succeeded", diskSizeGB=size),
             fail=lambda: properties.update(provisioningState="Failed"),
             body=self._store("/" + "/".join(request.segments), body),
         )
 
     def _patch(self, request, id):
         disk, change = self._get(request, id).body, request.json
-        if "tags" in change:
-            disk["tags"] = change["tags"]
-            return Response(200, disk)
-        if change["properties"]["diskSizeGB"] < disk["properties"]["diskSizeGB"]:
+        properties, wanted = disk["properties"], change.get("properties", {})
+        if wanted and wanted["diskSizeGB"] < properties["diskSizeGB"]:
             raise refusal(400, "BadRequest", "A disk can only be resized to a larger size.")
-        return self._start(lambda: disk["properties"].update(change["properties"]), body=disk)
+
+        def finish():
+            disk["tags"] = change.get("tags", disk["tags"])
+            properties.update(wanted, provisioningState="Succeeded")
+
+        properties["provisioningState"] = "Updating"
+        return self._start(
+            finish,
+            fail=lambda: properties.update(provisioningState="Failed"),
+            body=disk,
+            location=f"{self.url}{disk['id']}?api-version=2024-03-02",
+        )
 
     def _delete(self, request, id):
         if id not in self.resources:
@@ -293,7 +314,7 @@ class AzureStandIn(CloudStandIn):
                 if state == "succeeded":
                     self.on_plug(vm.name, disk["name"], wanted["lun"])
 
-        return self._start(lambda: end("succeeded"), fail=lambda: end("failed/AttachFailed"), vm=vm)
+        return self._start_on_disks(vm, lambda: end("succeeded"), fail=lambda: end("failed/AttachFailed"))
 
     @staticmethod
     def _refuse_bad_attach(vm, disks):
@@ -338,4 +359,4 @@ class AzureStandIn(CloudStandIn):
                 self.later(lambda disk=disk: disk.pop("managedBy", None))
             return None
 
-        return self._start(finish, vm=vm)
+        return self._start_on_disks(vm, finish)

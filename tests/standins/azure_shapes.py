@@ -27,14 +27,16 @@ DISK = {
     ),
 }
 SNAPSHOT = {**_RESOURCE, **_below("properties", _fields(str=_SOURCE, int="diskSizeGB", bool="incremental"))}
+STORAGE_PROFILE = {
+    **_below("osDisk", _fields(str="name osType createOption managedDisk.id")),
+    **_below(
+        "dataDisks", _fields(str="name createOption caching managedDisk.id", int="lun", bool="toBeDetached")
+    ),
+}
 VM = {
     **_RESOURCE,
     **_fields(str="zones properties.provisioningState"),
-    **_below("properties.storageProfile.osDisk", _fields(str="name osType createOption managedDisk.id")),
-    **_below(
-        "properties.storageProfile.dataDisks",
-        _fields(str="name createOption caching managedDisk.id", int="lun", bool="toBeDetached"),
-    ),
+    **_below("properties.storageProfile", STORAGE_PROFILE),
     **_below(
         "properties.instanceView", _fields(str="statuses.code statuses.level disks.name disks.statuses.code")
     ),
@@ -45,6 +47,7 @@ ATTACH_DETACH = {
 }
 
 # The method and the end of the path: the request's fields, the reply's, and the statuses of success.
+# A scale set's VMs have the same operations.
 OPERATIONS = {
     "PUT disks/NAME": (DISK, DISK, {200, 202}),
     "PATCH disks/NAME": (DISK, DISK, {200, 202}),
@@ -56,7 +59,7 @@ OPERATIONS = {
     "DELETE snapshots/NAME": ({}, {}, {200, 202, 204}),
     "GET snapshots": ({}, {**_below("value", SNAPSHOT), "nextLink": "str"}, {200}),
     "GET virtualmachines/NAME": ({}, VM, {200}),
-    "POST virtualmachines/NAME/attachdetachdatadisks": (ATTACH_DETACH, {}, {200, 202}),
+    "POST virtualmachines/NAME/attachdetachdatadisks": (ATTACH_DETACH, STORAGE_PROFILE, {200, 202}),
     "POST virtualmachines/NAME/poweroff": ({}, {}, {200, 202}),
 }
 
