@@ -42,8 +42,8 @@ class Prober:
         for name in self._worked:
             witnesses.see_probe(name, answered=True)
 
-    def round(self, nodes: Iterable[Node]) -> None:
-        """Probe the nodes that are due, for at most one period."""
+    def round(self, nodes: Iterable[Node]) -> bool:
+        """Probe the nodes that are due, for at most one period. Return whether one's silence has grown."""
         self._rounds += 1
         targets = {node.name: _target(node) for node in nodes if node.address}
         worked = {name: target for name, target in self._worked.items() if targets.get(name) == target}
@@ -61,6 +61,7 @@ class Prober:
                 if answers[target]:
                     worked[name] = target
         self._remember(worked)
+        return any(map(self._witnesses.silence, due))
 
     def _stands_for(self, name: str) -> float:
         return self.period * (1 if self._witnesses.silence(name) else _HEALTHY_EVERY)

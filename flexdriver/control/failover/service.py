@@ -14,6 +14,11 @@ def start_failover(runtime: Runtime) -> None:
     failover = runtime.failover = Failover(runtime, threads=SideBySide())
     memory = runtime.config.state_dir / "control" / "probed.json"
     prober = Prober(failover.witnesses, failover.settings.after, memory)
-    repeat("probes", lambda: prober.round(runtime.view.nodes.values()), prober.period)
-    repeat("failover", failover.step, _STEP_SECONDS)
+    step_now = repeat("failover", failover.step, _STEP_SECONDS)
+
+    def probe() -> None:
+        if prober.round(runtime.view.nodes.values()):
+            step_now()
+
+    repeat("probes", probe, prober.period)
     repeat("drift", Drift(failover, SideBySide()).step, 1)

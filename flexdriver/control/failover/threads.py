@@ -40,16 +40,19 @@ class SideBySide(InTurn):
             future.result()
 
 
-def repeat(name: str, job: Job, period: float) -> None:
-    """Start a thread that runs job once per period, whatever it raises."""
+def repeat(name: str, job: Job, period: float) -> Job:
+    """Start a thread that runs job once per period, whatever it raises. Return what ends its pause."""
+    hurry = threading.Event()
 
     def loop() -> None:
         while True:
             started = time.monotonic()
+            hurry.clear()
             try:
                 job()
             except Exception as error:
                 log.warning("%s: %s", name, describe(error))
-            time.sleep(max(0, started + period - time.monotonic()))
+            hurry.wait(max(0, started + period - time.monotonic()))
 
     threading.Thread(target=loop, name=name, daemon=True).start()
+    return hurry.set

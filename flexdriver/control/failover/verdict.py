@@ -11,6 +11,10 @@ HoldName = Literal["stale", "majority", "paused", "opted-out", "observe", "off"]
 
 _DEFAULT_LEASE_SECONDS = 40
 _LEAST_PATIENCE = 4
+_CLEARLY_MISSED = 0.8
+"""Of the Lease's limit: 12 s by default, where kubelet renews every 10 to 10.4 s."""
+_PROBE_ERROR = 1
+"""Silence is counted in whole rounds of probes, so it can be this many seconds too long."""
 
 
 class Signs(Struct, frozen=True, gc=False):
@@ -49,9 +53,21 @@ def lease_limit(duration: int) -> float:
 
 
 def judge(signs: Signs, after: float) -> State:
-    if signs.lease_age < signs.lease_limit:
-        return "alive" if signs.renewed else "unknown"
-    return "dead" if signs.silence is not None and signs.silence >= after else "overdue"
+    is_overdue = signs.lease_age >= signs.lease_limit
+    if signs.silence is not None and signs.silence >= after and (is_overdue or _fell_silent_at_once(signs)):
+        return "dead"
+    if is_overdue:
+        return "overdue"
+    return "alive" if signs.renewed else "unknown"
+
+
+def _fell_silent_at_once(signs: Signs) -> bool:
+    """Say whether the probes stopped with the renewals, as at a power loss, and a renewal is clearly missed.
+
+    A node that renewed its Lease while it was deaf to probes has only that witness, and gets the whole limit.
+    """
+    together = signs.renewed and (signs.silence or 0) <= signs.lease_age + _PROBE_ERROR
+    return together and signs.lease_age >= _CLEARLY_MISSED * signs.lease_limit
 
 
 def is_suspect(signs: Signs, after: float) -> bool:

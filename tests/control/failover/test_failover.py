@@ -12,11 +12,11 @@ def unreachable(_):
     raise UnreachableError("the array is down")
 
 
-def test_a_dead_node_is_fenced_after_fifteen_seconds_and_returns(world):
+def test_a_dead_node_is_fenced_after_twelve_seconds_and_returns(world):
     other = {"key": "theirs", "effect": "NoExecute", "timeAdded": "2026-01-01T00:00:00Z"}
     taints = world.api.edit(Node, "a", {"spec": {"taints": [other]}}).spec.taints
     world.power_off("a")
-    world.run(14)
+    world.run(11)
     assert world.is_untouched()
     world.run(1)
     assert world.has_moved()
@@ -29,6 +29,16 @@ def test_a_dead_node_is_fenced_after_fifteen_seconds_and_returns(world):
     world.run(1)
     assert world.api.get(Node, "a").spec.taints == taints
     assert world.site.disks["a"] == set()
+
+
+def test_a_node_that_was_deaf_to_probes_all_along_gets_the_whole_fifteen_seconds(world):
+    world.answering.remove("a")
+    world.run(60)
+    world.power_off("a")
+    world.run(14)
+    assert world.is_untouched()
+    world.run(1)
+    assert world.has_moved()
 
 
 def test_the_pod_is_deleted_only_after_the_quarantine_and_the_fence(world):

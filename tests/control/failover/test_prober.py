@@ -49,8 +49,8 @@ def test_silence_counts_only_for_an_address_that_has_answered_even_before_a_rest
     def silence_after_rounds(memory, node):
         witnesses = Witnesses()
         prober = Prober(witnesses, 1, tmp_path / memory)
-        for _ in range(2):
-            prober.round([node])
+        has_grown = [prober.round([node]) for _ in range(2)]
+        assert has_grown[-1] == bool(witnesses.silence("a"))
         return witnesses.silence("a")
 
     node = node_at(*listener.getsockname())

@@ -18,6 +18,12 @@ from flexdriver.errors import InputError
         (600, True, None, "overdue", True),
         (15, True, 10, "dead", True),
         (15, False, 10, "dead", True),
+        (11.9, True, 10, "alive", True),
+        (12, True, 9.9, "alive", True),
+        (12, True, 10, "dead", True),
+        (12, True, 13, "dead", True),
+        (14.9, True, 16, "alive", True),
+        (14.9, False, 10, "unknown", True),
     ],
 )
 def test_a_node_is_dead_only_when_both_witnesses_agree(lease_age, renewed, silence, state, suspect):
