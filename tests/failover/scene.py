@@ -1,8 +1,7 @@
 """The steps that the failover scenarios, the benchmark and the demo share."""
 
 import secrets
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 from flexdriver import loopdev
 from tests.failover.recording import FolderRecorder
@@ -10,9 +9,12 @@ from tests.lab import installation
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.waiting import holds, wait_until
 
-QUARANTINED = "flexdriver.io/quarantined"
 ROLE = "flexdriver-controller"
-FAST_KUBELET = {"nodeLeaseDurationSeconds": 4, "nodeStatusUpdateFrequency": "1s"}
+FAST_KUBELET = {
+    "nodeLeaseDurationSeconds": 4,
+    "nodeStatusUpdateFrequency": "1s",
+    "nodeStatusReportFrequency": "5m",
+}
 FAST_CONFIG = '[failover]\nafter = "3s"'
 QUICK_ELECTION = ("--leader-elect-lease-duration=8s", "--leader-elect-renew-deadline=7s")
 
@@ -63,7 +65,7 @@ class Scene:
     def expect_return(self, node=None):
         """Wait until the node is out of quarantine, with no volume staged."""
         node = node or self.old
-        wait_until(lambda: not self.is_quarantined(node), f"{node.name} to leave quarantine")
+        wait_until(lambda: not self.cluster.is_quarantined(node), f"{node.name} to leave quarantine")
         assert not [path for path in node.mounts() if self.prefix in path]
 
     def expect_no_move(self, app, pod, seconds=4):
@@ -82,10 +84,6 @@ class Scene:
         found = self.cluster.get("pod", pod.name)
         return bool(found) and found["metadata"]["uid"] == pod.uid
 
-    def is_quarantined(self, node):
-        taints = self.cluster.get("node", node.name)["spec"].get("taints", [])
-        return any(taint["key"] == QUARANTINED for taint in taints)
-
     def in_use(self, node):
         return [
             name
@@ -103,13 +101,6 @@ class Scene:
     def wait_for_verdict(self, state, count=1, master=None):
         series = f'flexdriver_nodes{{state="{state}"}}'
         wait_until(lambda: self.metric(series, master) == count, f"{count} nodes to be {state}", interval=0.5)
-
-    def kill_controller(self, master):
-        """Return whether it was running. kubelet starts it again."""
-        return _kill(master, b"\0controller\0--plugin-dir")
-
-    def kill_agent(self, node):
-        return _kill(node, b"\0agent\0--service-account")
 
     @contextmanager
     def cordoned(self, node):
@@ -159,7 +150,9 @@ class Scene:
             node.wait_until_ready()
             cluster.patch("node", node.name, {"spec": {"unschedulable": None}})
             cluster.annotate("node", node.name, {"flexdriver.io/failover": None})
-            wait_until(lambda node=node: not self.is_quarantined(node), f"{node.name} to leave quarantine")
+            wait_until(
+                lambda node=node: not self.cluster.is_quarantined(node), f"{node.name} to leave quarantine"
+            )
         installation.wait_until_rolled_out(cluster)
         for master in cluster.masters:
             self.wait_for_verdict("alive", len(cluster.nodes), master)
@@ -187,18 +180,3 @@ class Scene:
 
         rules = [{**rule, "verbs": allowed(rule)} for rule in self._rules if allowed(rule)]
         self.cluster.patch("clusterrole", ROLE, {"rules": rules})
-
-
-def _kill(machine, arguments):
-    """Look only at this machine's own processes, under the numbers that it knows them by."""
-    processes = Path(f"/proc/{machine.pid}/root/proc").glob("[0-9]*")
-    pids = [each.name for each in processes if arguments in _command_line(each)]
-    if pids:
-        machine.run("sh", "-c", 'kill -KILL "$@"', "sh", *pids, check=False)
-    return bool(pids)
-
-
-def _command_line(process):
-    with suppress(OSError):
-        return (process / "cmdline").read_bytes()
-    return b""

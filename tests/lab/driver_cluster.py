@@ -95,6 +95,17 @@ class DriverCluster(Cluster):
         """Run the installed driver on a machine, as kubelet does."""
         return node.run(f"{DRIVER_DIR}/loop", *arguments, env={"FLEXDRIVER_NODE": node.name}, **options)
 
+    def kill_controller(self, master):
+        """Return whether it was running. kubelet starts it again."""
+        return master.kill_running("controller", "--plugin-dir")
+
+    def kill_agent(self, node):
+        return node.kill_running("agent", "--service-account")
+
+    def is_quarantined(self, node):
+        taints = self.get("node", node.name)["spec"].get("taints", [])
+        return any(taint["key"] == "flexdriver.io/quarantined" for taint in taints)
+
     def add_volume(self, name, size="64Mi", **options):
         """Make an empty volume with its PV and claim. `options` are those of `manifests.volume`."""
         with (self.volumes / f"{name}.img").open("xb") as file:

@@ -7,6 +7,7 @@ import signal
 import socketserver
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 PORT = 7000
@@ -41,6 +42,15 @@ def poll(pid):
 def kill(pid, number=signal.SIGKILL):
     if poll(pid) is None:
         os.killpg(pid, number)
+
+
+def processes_with(arguments, proc="/proc"):
+    wanted, found = "\0".join(["", *arguments]).encode(), []
+    for process in Path(proc).glob("[0-9]*"):
+        with suppress(OSError):
+            if wanted in (process / "cmdline").read_bytes():
+                found.append(process.name)
+    return found
 
 
 def read(path):

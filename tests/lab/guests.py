@@ -16,6 +16,7 @@ import pickle
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 from tests.lab import guest_server
@@ -198,6 +199,24 @@ class Guest:
     def heal(self):
         self.lab.network.ip(f"link set {self._taps[0]} master {self.lab.bridge}")
 
+    def freeze(self):
+        """Stop the guest's kernel where it is, and drop all packets. `run` would hang."""
+        self.cut()
+        os.kill(self._kernel(), signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self._kernel(), signal.SIGCONT)
+        self.heal()
+
+    def shift_clock(self, seconds):
+        self.run("date", f"--set=@{time.time() + seconds:.3f}")
+
+    def kill_running(self, *arguments):
+        """Kill the guest's processes that have these arguments in a row. Say if there were any."""
+        if pids := self.call(guest_server.processes_with, arguments):
+            self.run("kill", "-KILL", *pids, check=False)
+        return bool(pids)
+
     def cut_from(self, portal):
         """Silently lose what this guest sends to one address, given with or without a port."""
         address = portal.partition(":")[0]
@@ -205,6 +224,13 @@ class Guest:
 
     def heal_to(self, portal):
         self.run("ip", "neigh", "del", portal.partition(":")[0], "dev", "eth0", check=False)
+
+    def _kernel(self):
+        """The host's number for it: the first descendant that is neither unshare nor a shell."""
+        pid = self._process.pid
+        while Path(f"/proc/{pid}/comm").read_text().strip() in ("unshare", "sh"):
+            pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
+        return pid
 
     def _answers(self):
         try:

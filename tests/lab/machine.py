@@ -11,6 +11,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from tests.lab.guest_server import processes_with
 from tests.lab.tools import run
 from tests.lab.waiting import wait_until
 
@@ -129,6 +130,17 @@ class Machine:
             return int(self._live(f"/run/{service}.pid").read_text())
         return None
 
+    def kill_running(self, *arguments):
+        """Kill this machine's own processes that have these arguments in a row. Say if there were any."""
+        if pids := processes_with(arguments, self._live("/proc")):
+            self.run("sh", "-c", 'kill -KILL "$@"', "sh", *pids, check=False)
+        return bool(pids)
+
+    def peak_memory(self, *arguments):
+        """Of the process that has these arguments in a row."""
+        (pid,) = processes_with(arguments, self._live("/proc"))
+        return peak_memory(self._live(f"/proc/{pid}"))
+
     def log(self, service):
         return self.path(f"/var/log/{service}.log").read_text(errors="replace")
 
@@ -209,6 +221,11 @@ class Machine:
                 with suppress(OSError):
                     os.rmdir(folder)
         return not any(cgroup.exists() for cgroup in self._cgroups.values())
+
+
+def peak_memory(process):
+    """Resident MiB, given a process's folder in /proc."""
+    return int((process / "status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def _detach(argv, output=subprocess.DEVNULL):

@@ -28,7 +28,7 @@ class SanCluster(GuestCluster):
                 cluster.server = Targetd(cluster.storage, host=cluster.lab.address)
             with cluster.server:
                 cluster.install(cluster.config())
-                cluster.apply(_secret(), _storage_class())
+                cluster.apply(_secret(), _storage_class("san"), _storage_class("san-xfs", fsType="xfs"))
                 yield cluster
 
     def config(self, extra=""):
@@ -36,14 +36,15 @@ class SanCluster(GuestCluster):
         backend |= self.server.settings()
         return f'installation = "lab"\n[backends.san]\n{toml(backend)}\n[cluster]\n{extra}\n'
 
-    def add_volume(self, name, size="64Mi"):
+    def add_volume(self, name, size="64Mi", storage_class="san"):
         """Make a claim. The controller makes its volume."""
-        self.apply(manifests.claim(name, size, storage_class="san"))
+        self.apply(manifests.claim(name, size, storage_class=storage_class))
 
-    def remove(self, name):
-        """Delete a Deployment and its claim, and wait until the array and the nodes are empty."""
-        self.delete("deployment", name)
-        self.delete("persistentvolumeclaim", name)
+    def remove(self, *names):
+        """Delete Deployments and their claims, and wait until the array and the nodes are empty."""
+        for name in names:
+            self.delete("deployment", name)
+            self.delete("persistentvolumeclaim", name)
         wait_until(lambda: not self.server.disks, "the volume to be deleted", timeout=300)
         wait_until(lambda: not any(map(leftovers, self.workers)), "the nodes to be clean", interval=1)
 
@@ -70,11 +71,12 @@ def _secret():
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": LOGIN}
 
 
-def _storage_class():
+def _storage_class(name, **parameters):
     return {
         "apiVersion": "storage.k8s.io/v1",
         "kind": "StorageClass",
-        "metadata": {"name": "san"},
+        "metadata": {"name": name},
         "provisioner": "flexdriver/san",
+        "parameters": parameters,
         "allowVolumeExpansion": True,
     }

@@ -24,7 +24,7 @@ def test_the_leader_is_killed_before_each_step(cluster, scene):
     scene.allow("nodes", "patch")
 
     cluster.wait_for_event(pod.name, "FenceFailed: ")
-    assert scene.is_quarantined(old)
+    assert scene.cluster.is_quarantined(old)
     kill_leader(scene)
     scene.mend_storage()
 
@@ -42,7 +42,7 @@ def test_the_leader_is_killed_before_each_step(cluster, scene):
     scene.forbid("nodes", "patch")
     old.heal()
     wait_until(lambda: old not in cluster.mounted_on(app), "the old node to unmount")
-    holds(lambda: scene.is_quarantined(old), "the quarantine", 2)
+    holds(lambda: scene.cluster.is_quarantined(old), "the quarantine", 2)
     kill_leader(scene)
     scene.allow("nodes", "patch")
 
@@ -71,7 +71,7 @@ def test_a_controller_that_starts_after_the_node_died_still_has_both_witnesses(c
     app, _ = scene.start_writer()
     scene.forbid("nodes", "patch")
     scene.old.power_off()
-    assert scene.kill_controller(cluster.leader())
+    assert cluster.kill_controller(cluster.leader())
     scene.allow("nodes", "patch")
 
     scene.expect_move(app)
@@ -81,6 +81,6 @@ def kill_leader(scene):
     cluster = scene.cluster
     leader = cluster.leader()
     leader.stop("controller-manager")
-    assert scene.kill_controller(leader)
+    assert cluster.kill_controller(leader)
     wait_until(lambda: cluster.leader() not in (leader, None), "another leader")
     leader.start("controller-manager")

@@ -13,7 +13,7 @@ def test_power_off_moves_a_deployment_and_a_stateful_set_and_the_node_returns(cl
 
     for app in apps:
         scene.expect_move(app)
-    assert scene.is_quarantined(scene.old)
+    assert scene.cluster.is_quarantined(scene.old)
     assert scene.in_use(scene.old) == []
     for reason in "Quarantined", "Fenced", "FailedOver", "Released":
         cluster.wait_for_event(scene.old.name, f"{reason}: ")
@@ -77,12 +77,12 @@ def test_a_pod_is_replaced_when_its_node_returns_between_the_fence_and_the_delet
     wait_until(lambda: not scene.holders(app), "the fence")
     scene.old.heal()
     scene.wait_for_verdict("alive", 4)
-    holds(lambda: scene.exists(pod) and scene.is_quarantined(scene.old), "the quarantine", 5)
+    holds(lambda: scene.exists(pod) and scene.cluster.is_quarantined(scene.old), "the quarantine", 5)
     scene.allow("pods", "delete")
 
     scene.cluster.wait_for_pod(app, other_than=pod)
     scene.recorder.check(app)
-    wait_until(lambda: not scene.is_quarantined(scene.old), "the end of the quarantine")
+    wait_until(lambda: not scene.cluster.is_quarantined(scene.old), "the end of the quarantine")
 
 
 @pytest.mark.long

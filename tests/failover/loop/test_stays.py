@@ -81,7 +81,7 @@ def test_a_drain_and_a_shutdown_are_left_to_kubernetes(cluster, scene):
     scene.old.power_off()
 
     scene.wait_for_verdict("dead")
-    holds(lambda: not scene.is_quarantined(scene.old), "no quarantine", 4)
+    holds(lambda: not scene.cluster.is_quarantined(scene.old), "no quarantine", 4)
     assert scene.metric('flexdriver_fences_total{backend="loop",result="fenced"}') == fences
     assert scene.recorder.refused(app) == []
 
@@ -177,7 +177,7 @@ def test_observe_mode_only_says_what_it_would_do(cluster, scene):
 
         cluster.wait_for_event(pod.name, f"FailoverObserved: would fence {app} from {scene.old.name}")
         scene.expect_no_move(app, pod)
-        assert not scene.is_quarantined(scene.old)
+        assert not scene.cluster.is_quarantined(scene.old)
     finally:
         scene.old.heal()
         scene.wait_for_verdict("alive", 4)
@@ -190,6 +190,6 @@ def expect_undisturbed(scene, app, pod):
         scene.wait_for_verdict("alive", len(scene.cluster.nodes), master)
     scene.expect_no_move(app, pod)
     scene.recorder.wait_for_writes(app, scene.old.name)
-    assert not scene.is_quarantined(scene.old)
+    assert not scene.cluster.is_quarantined(scene.old)
     assert scene.recorder.refused(app) == []
     assert len({record.writer for record in scene.recorder.acknowledged(app)}) == 1

@@ -1,0 +1,128 @@
+"""Random faults that overlap, and the state to which a cluster must return from them."""
+
+import os
+import random
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from datetime import UTC, datetime
+
+from tests.lab.waiting import holds, wait_until
+
+PATIENCE = 600
+
+
+def long_run(count):
+    """The count and the seed of a long run."""
+    return int(os.environ.get("TORTURE_FAULTS", count)), int(os.environ.get("TORTURE_SEED", 2))
+
+
+class Faults(ABC):
+    """A fault is a method that starts trouble on its target, and returns what ends it, if anything must."""
+
+    lasts: tuple[float, float]
+    gap: tuple[float, float]
+    between_checks: int
+
+    def __init__(self, cluster, recorder, apps, seed):
+        self.cluster = cluster
+        self.recorder = recorder
+        self.apps = apps
+        self.random = random.Random(seed)
+        self._running = {}
+
+    @abstractmethod
+    def kinds(self):
+        """Pair faults with their possible targets. One that is listed twice comes twice as often."""
+
+    @abstractmethod
+    def holders(self, app):
+        """The names of the nodes that the storage lets write to a workload's volume."""
+
+    @abstractmethod
+    def devices_are_tidy(self, places):
+        """Say whether each workload's volume is staged on its node, and nothing is left anywhere else."""
+
+    def power_off(self, node):
+        node.power_off()
+        return node.power_on
+
+    def cut(self, node):
+        node.cut()
+        return node.heal
+
+    def freeze(self, node):
+        node.freeze()
+        return node.thaw
+
+    def agent(self, node):
+        self.cluster.kill_agent(node)
+
+    def controller(self, master):
+        self.cluster.kill_controller(master)
+
+    def api_server(self, _):
+        self.cluster.stop_api_server()
+        return self.cluster.start_api_server
+
+    def strike(self, count):
+        """Every so many faults, and at the end, the cluster must come to rest with nothing lost."""
+        self.expect_order()
+        deck, counts = [], Counter()
+        for number in range(1, count + 1):
+            # Dealt, not drawn, so that a run meets every kind.
+            deck = deck or self.random.sample(self.kinds(), len(self.kinds()))
+            fault, targets = deck.pop()
+            self._start(fault, self.random.choice(targets))
+            counts[fault.__name__] += 1
+            self._watch(self.random.uniform(*self.gap))
+            if number % self.between_checks == 0 or number == count:
+                while self._running:
+                    self._watch(1)
+                records = self.expect_order()
+                writers = {each.writer for app in self.apps for each in self.recorder.acknowledged(app)}
+                _say(f"after {number} faults: {records} records of {len(writers)} writers are intact")
+        _say(", ".join(f"{times} {name}" for name, times in counts.most_common()))
+
+    def expect_order(self):
+        """Return the number of acknowledged records, all of which are on the disks."""
+        for app in self.apps:
+            self.recorder.wait_for_writes(app, timeout=PATIENCE)
+        wait_until(self._is_at_rest, "one pod, holder and device for each volume", PATIENCE, interval=1)
+        nodes = self.cluster.nodes.values()
+        wait_until(lambda: not any(map(self.cluster.is_quarantined, nodes)), "no quarantine", PATIENCE, 1)
+        return sum(map(self.recorder.check, self.apps))
+
+    def _is_at_rest(self):
+        places = {}
+        for app in self.apps:
+            pods = self.cluster.list("pods", labels=f"app={app}")
+            if len(pods) != 1 or "deletionTimestamp" in pods[0]["metadata"]:
+                return False
+            places[app] = pods[0]["spec"].get("nodeName")
+        is_held = all(self.holders(app) == [node] for app, node in places.items())
+        return is_held and self.devices_are_tidy(places)
+
+    def _start(self, fault, target):
+        lasts = self.random.uniform(*self.lasts)
+        self._end(target)  # Not choosing again, so that a seed gives the same faults at any speed.
+        _say(f"{fault.__name__} {target} for {lasts:.1f} s")
+        if undo := fault(target):
+            self._running[target] = time.monotonic() + lasts, undo
+
+    def _watch(self, seconds):
+        def has_one_holder_each():
+            for target, (end, _) in list(self._running.items()):
+                if end <= time.monotonic():
+                    self._end(target)
+            return all(len(self.holders(app)) <= 1 for app in self.apps)
+
+        holds(has_one_holder_each, "no volume has two holders", seconds, interval=0.5)
+
+    def _end(self, target):
+        if target in self._running:
+            self._running.pop(target)[1]()
+
+
+def _say(text):
+    print(f"{datetime.now(UTC):%H:%M:%S} {text}", flush=True)
