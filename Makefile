@@ -45,10 +45,12 @@ test-backends: build/lab.done
 torture: build/lab.done
 	$(PYTEST) tests/torture
 
-BENCHMARKS ?= callouts discovery failover parallel scale
+BENCHMARKS ?= callouts discovery failover parallel rate_limits scale
 bench: build/lab.done
 	$(call packages,golang-go)
-	set -e; for name in $(BENCHMARKS); do $(PYTHON) -m benchmarks.$$name; done
+	$(PYTHON) -m pip install --quiet --editable '.[bench]'
+	rm -rf build/bench
+	set -e; for name in $(BENCHMARKS) report; do $(PYTHON) -m benchmarks.$$name; done
 
 bundle: build/driver.done
 	$(call packages,binutils gcc libc6-dev libudev1 python3)

@@ -12,6 +12,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks import results
 from tests.packaging.bare_master import NODE, running_controller
 from tests.packaging.bundles import PROJECT, Machine, build, call, clean_environment, options, succeed
 
@@ -22,12 +23,12 @@ CALLS_PER_ROUND = 50
 
 
 def report(title, ours, baseline, baseline_name):
-    ratio = statistics.median(a / b for a, b in zip(ours, baseline, strict=True))
+    """Print the medians, and return the median of each round's ratio."""
     ours_ms, baseline_ms = statistics.median(ours) * 1000, statistics.median(baseline) * 1000
     print(
-        f"{title}: {ours_ms:.2f} ms against {baseline_ms:.2f} ms for {baseline_name}; "
-        f"ratio {ratio:.2f} (target: at most 1.0; medians of {len(ours)} rounds)"
+        f"{title}, median of {len(ours)}: {ours_ms:.2f} ms against {baseline_ms:.2f} ms for {baseline_name}"
     )
+    return statistics.median(a / b for a, b in zip(ours, baseline, strict=True))
 
 
 def cpu_of_children():
@@ -72,8 +73,8 @@ def measure_isattached(machine, bundle):
             shares.append((cpu_of_process(controller.pid) - before) / CALLS_PER_ROUND)
             ours.append(launcher + shares[-1])
             baseline.append(cpu_per_isattached(go_program))
-    report("isattached, CPU time", ours, baseline, "Go")
-    print(f"  the controller's share: {statistics.median(shares) * 1000:.2f} ms")
+    print(f"isattached, the controller's share: {statistics.median(shares) * 1000:.2f} ms")
+    return report("isattached, CPU time", ours, baseline, "Go")
 
 
 def time_to_mount(driver, device, root):
@@ -100,7 +101,7 @@ def measure_mounting(machine):
         for _ in range(ROUNDS):
             ours.append(time_to_mount(machine.driver, locator, machine.root)[0])
             baseline.append(time_to_mount(BASELINES / "bash_driver.sh", device, machine.root)[0])
-    report("waitforattach + mountdevice + mount, wall time", ours, baseline, "bash and jq")
+    return report("waitforattach + mountdevice + mount, wall time", ours, baseline, "bash and jq")
 
 
 def main():
@@ -109,9 +110,12 @@ def main():
         node = Machine(Path(scratch, "node"))
         node.install(bundle)
         size = int(succeed("du", "--summarize", "--block-size=1", node.folder).split()[0])
-        print(f"the installed driver, on disk: {size / 2**20:.1f} MiB (target: under 40)")
-        measure_mounting(node)
-        measure_isattached(Machine(Path(scratch, "master")), bundle)
+        targets = {
+            "Node call-outs / bash and jq": (measure_mounting(node), 1),
+            "isattached / Go": (measure_isattached(Machine(Path(scratch, "master")), bundle), 1),
+            "Bundle on disk, MiB": (size / 2**20, 40),
+        }
+    results.save("callouts", targets)
 
 
 if __name__ == "__main__":

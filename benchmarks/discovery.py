@@ -6,6 +6,7 @@ Both run in one guest, in turn, and each is timed there until the map has both p
 import statistics
 import tempfile
 
+from benchmarks import results
 from flexdriver.locator import Locator
 from tests.lab.guest_driver import CONFIG, Driver, options
 from tests.lab.guests import Lab
@@ -14,7 +15,6 @@ from tests.lab.waiting import wait_until
 
 LUNS = 50
 ROUNDS = 7
-TARGET_RATIO = 0.5
 
 # Usage: sh -ec _TIMED WWID COMMAND...
 _TIMED = """
@@ -73,7 +73,7 @@ def main():
     print(f"A new LUN beside {LUNS}, two paths each, median of {ROUNDS} ({lab.engine} guest)")
     print(f"  waitforattach               {driver:6.2f} s")
     print(f"  session rescan, multipath   {rescan:6.2f} s")
-    print(f"  ratio                       {driver / rescan:6.2f}   (target: at most {TARGET_RATIO})")
+    results.save("discovery", {"Finding a new LUN / a session rescan": (driver / rescan, 0.5)})
 
 
 if __name__ == "__main__":

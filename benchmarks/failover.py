@@ -4,55 +4,66 @@ Each variant has two workers of its own, which take turns to die. The baseline m
 Kubernetes' timers, so it runs beside the others; twenty volumes run beside nothing else.
 """
 
-import json
 import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 
 import click
 
+from benchmarks import results
 from tests.failover.scene import Scene, start_fast_lab
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.kube import is_ready
 from tests.lab.waiting import wait_until
 
 PHASES = ("detect", "fence", "attach", "start")
+BASELINE, DEFAULT, FAST, TWENTY = "out-of-service taint", "default settings", "fast profile", "20 volumes"
 OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 
 
 class Variant:
     """flexdriver's own failover."""
 
-    def __init__(self, name, cluster, workers, volumes=1, lease_period=10):
+    def __init__(self, name, cluster, workers, volumes=1, period=10):
+        """period is that of kubelet's Lease renewals, and of its status updates."""
         self.name = name
         self.cluster = cluster
         self.scene = Scene(cluster)
         self.workers = workers
         self.volumes = volumes
-        self.lease_period = lease_period
+        self.period = period
+        self.agent_memory = 0
 
     def measure(self, runs):
         """Return each run's seconds by phase."""
         old, new = self.workers
         apps = self._start_writers()
-        # Spread evenly over the Lease's period, on which the time to detect depends.
-        offsets = [(number + 0.5) / runs * self.lease_period for number in range(runs)]
-        random.Random(0).shuffle(offsets)
-        results = []
-        for offset in offsets:
+        # Both of kubelet's timers add up to a period each, so the runs are spread evenly over both.
+        evenly = [(number + 0.5) / runs * self.period for number in range(runs)]
+        measured = []
+        for offset, lag in zip(evenly, random.Random(0).sample(evenly, runs), strict=True):
+            self.set_status_timer(old, new, offset, lag)
             self._wait_for_renewal(old, offset)
-            results.append(self._fail_over(apps, old, new))
-            click.echo(f"{self.name}: {_seconds(results[-1])}", err=True)
+            measured.append(self._fail_over(apps, old, new))
+            click.echo(f"{self.name}: {_seconds(measured[-1])}", err=True)
+            self.agent_memory = max(self.agent_memory, new.peak_memory("agent", "--service-account"))
             self.restore(old)
             old, new = new, old
         self.scene.remove_workloads()
-        return results
+        return measured
+
+    def set_status_timer(self, old, new, offset, lag):
+        """Restart the new node's kubelet, so that its updates come a fixed time plus lag after detection."""
+        detection = max(1.2 * self.period, offset + self.period)
+        self._wait_for_renewal(old, (detection + lag) % self.period)
+        new.restart("kubelet")
+        new.wait_until_ready()
+        time.sleep(5)  # Its start-up would compete for the cores.
 
     def detect(self, node):
-        wait_until(lambda: self.scene.is_quarantined(node), "the quarantine", interval=0.1)
+        wait_until(lambda: self.cluster.is_quarantined(node), "the quarantine", interval=0.1)
 
     def restore(self, node):
         node.power_on()
@@ -115,6 +126,9 @@ class Baseline(Variant):
             self.cluster.annotate("node", node.name, {"flexdriver.io/failover": "false"})
         return super().measure(runs)
 
+    def set_status_timer(self, *_):
+        """Here the new pod waits on its node long before the volume is free."""
+
     def detect(self, node):
         wait_until(lambda: not is_ready(self.cluster.get("node", node.name)), "NotReady", interval=0.1)
         self.cluster.kubectl("taint", "node", node.name, OUT_OF_SERVICE)
@@ -126,54 +140,52 @@ class Baseline(Variant):
 
 
 def measure_all(runs):
+    """Return each variant's runs, and the peak MiB of an agent that has taken twenty volumes."""
+
     def fast():
         with start_fast_lab() as lab:
-            return Variant("fast profile", lab, lab.workers, lease_period=1).measure(runs)
+            return Variant(FAST, lab, lab.workers, period=1).measure(runs)
 
     with DriverCluster.start(workers=4) as lab, ThreadPoolExecutor() as pool:
-        baseline = pool.submit(Baseline("out-of-service", lab, lab.workers[2:]).measure, runs)
+        baseline = pool.submit(Baseline(BASELINE, lab, lab.workers[2:]).measure, runs)
         beside = pool.submit(fast)
-        results = {"default": Variant("default", lab, lab.workers[:2]).measure(runs)}
-        results["fast profile"] = beside.result()
-        results["20 volumes"] = Variant("20 volumes", lab, lab.workers[:2], volumes=20).measure(runs)
-        return {"out-of-service": baseline.result(), **results}
+        measured = {DEFAULT: Variant(DEFAULT, lab, lab.workers[:2]).measure(runs), FAST: beside.result()}
+        measured = {BASELINE: baseline.result(), **measured}
+        twenty = Variant(TWENTY, lab, lab.workers[:2], volumes=20)
+        return {**measured, TWENTY: twenty.measure(runs)}, twenty.agent_memory
 
 
 def _seconds(run):
     return "  ".join(f"{phase} {run[phase]:.1f}" for phase in PHASES) + f"  total {sum(run.values()):.1f} s"
 
 
-def report(results):
+def report(measured, agent_memory):
     def median(name, phases=PHASES):
-        return statistics.median(sum(run[phase] for phase in phases) for run in results[name])
+        return statistics.median(sum(run[phase] for phase in phases) for run in measured[name])
 
-    click.echo(f"\nMedian seconds of {len(results['default'])} runs")
-    click.echo(f"{'':16}" + "".join(f"{title:>8}" for title in (*PHASES, "total")) + "   range")
-    for name, runs in results.items():
+    click.echo(f"\nMedian seconds of {len(measured[DEFAULT])} runs")
+    click.echo(f"{'':22}" + "".join(f"{title:>8}" for title in (*PHASES, "total")) + "   range")
+    for name, runs in measured.items():
         totals = [sum(run.values()) for run in runs]
         cells = "".join(f"{median(name, phases):8.1f}" for phases in (*zip(PHASES), PHASES))
-        click.echo(f"{name:16}{cells}   {min(totals):.1f}-{max(totals):.1f}")
-    click.echo()
-    for title, ratio, target in (
-        ("default / out-of-service", median("default") / median("out-of-service"), 0.33),
-        ("fast profile / out-of-service", median("fast profile") / median("out-of-service"), 0.15),
-        (
-            "20 volumes / one, from detection",
-            median("20 volumes", PHASES[1:]) / median("default", PHASES[1:]),
-            2,
-        ),
-    ):
-        click.echo(f"{title:34}{ratio:5.2f}   target {target}: {'met' if ratio <= target else 'MISSED'}")
+        click.echo(f"{name:22}{cells}   {min(totals):.1f}-{max(totals):.1f}")
+    targets = {
+        "Failover / out-of-service taint": (median(DEFAULT) / median(BASELINE), 0.33),
+        "Fast profile / out-of-service taint": (median(FAST) / median(BASELINE), 0.15),
+        "20 volumes / one, from detection": (median(TWENTY, PHASES[1:]) / median(DEFAULT, PHASES[1:]), 2),
+        "Agent with 20 volumes, MiB": (agent_memory, 60),
+    }
+    means = {
+        name: {phase: statistics.mean(run[phase] for run in runs) for phase in PHASES}
+        for name, runs in measured.items()
+    }
+    results.save("failover", targets, means=means, runs=measured)
 
 
 @click.command(help=__doc__)
 @click.option("--runs", default=5, type=click.IntRange(1), show_default=True)
-@click.option("--output", type=click.Path(path_type=Path), help="Also write every run here, as JSON.")
-def main(runs, output):
-    results = measure_all(runs)
-    report(results)
-    if output:
-        output.write_text(json.dumps(results, indent=2))
+def main(runs):
+    report(*measure_all(runs))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+from benchmarks import results
 from flexdriver.backends.base import NewVolume
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.by_hand import ByHand
@@ -27,7 +28,6 @@ from tests.lab import tools
 
 MANY = 30
 RUNS = 3
-TARGET = 2
 CALLS = ("find", "host", "holders", "held_by", "map", "access")
 
 
@@ -92,7 +92,7 @@ def main():
         bench = Bench(Path(folder), tools.BUILD / "bundle/flexdriver")
         one, many = (statistics.median(bench.seconds(count) for _ in range(RUNS)) for count in (1, MANY))
     print(f"attach and mount, median of {RUNS}: one {one:.2f} s, {MANY} at once {many:.2f} s")
-    print(f"ratio {many / one:.2f} (target: at most {TARGET})")
+    results.save("parallel", {f"{MANY} volumes at once / one": (many / one, 2)})
 
 
 if __name__ == "__main__":

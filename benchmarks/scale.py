@@ -15,13 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
+from benchmarks import results
 from benchmarks.scale_controller import PER_NODE
-from flexdriver.control.server import SOCKET_NAME
 from flexdriver.kube.api import Api
 from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
+from flexdriver.plugin_dir import SOCKET_NAME, driver_folder
 from tests.lab import manifests
 from tests.lab.cluster import Cluster
+from tests.lab.machine import peak_memory
 from tests.lab.plain_controller import PlainController
 
 DRIVER = "flexdriver/list"
@@ -94,8 +96,7 @@ def keep_busy(api, socket_path, nodes, stop):
 def usage(pid):
     """Return a process's CPU seconds and its peak memory in MiB."""
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), int(peak) / 1024
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), peak_memory(Path(f"/proc/{pid}"))
 
 
 def measure(controller, api, count):
@@ -105,7 +106,7 @@ def measure(controller, api, count):
     controller.start(["-m", "benchmarks.scale_controller", str(count), str(requests)])
     controller.wait_until_ready(DRIVER)
     ready = time.monotonic() - started
-    path = controller.plugins / DRIVER.replace("/", "~") / SOCKET_NAME
+    path = driver_folder(controller.plugins, DRIVER) / SOCKET_NAME
     load = keep_busy(api, path, [f"n{number}" for number in range(count)], stop)
     time.sleep(15)
     (cpu_before, _), asked_before = usage(controller.process.pid), requests.stat().st_size
@@ -132,16 +133,20 @@ def main():
     ):
         cluster.masters[0].stop("controller-manager")
         cluster.api.stop("scheduler")
-        api, results = Api(cluster.kubeconfig), []
+        api, measured = Api(cluster.kubeconfig), []
         for first, count in zip((0, *SIZES), SIZES, strict=False):
             with ThreadPoolExecutor(4) as threads:
                 list(threads.map(lambda number: add_node(api, number), range(first, count)))
-            results.append(measure(controller, api, count))
-    ready, memory, idle = (large / small for small, large in zip(*results, strict=True))
-    print(
-        f"ten times the size: {ready:.1f} times the start, {memory:.1f} the memory, {idle:.1f} the idle CPU"
-    )
-    print("targets: under 300 MiB and 10% of a core; each ratio at most 12")
+            measured.append(measure(controller, api, count))
+    ready, memory, idle = (large / small for small, large in zip(*measured, strict=True))
+    targets = {
+        "Controller at 500 nodes, MiB": (measured[-1][1], 300),
+        "Controller at 500 nodes, idle, % of a core": (measured[-1][2], 10),
+        "500 nodes / 50: time to start": (ready, 12),
+        "500 nodes / 50: memory": (memory, 12),
+        "500 nodes / 50: idle CPU": (idle, 12),
+    }
+    results.save("scale", targets)
 
 
 if __name__ == "__main__":
