@@ -157,12 +157,7 @@ class DriverCluster(Cluster):
         wait_until(is_installed, "every machine to install the config", interval=1)
 
     def _patches(self):
-        controller = {
-            "name": "controller",
-            # kubelet would make /dev/termination-log, and this /dev is the real one.
-            "terminationMessagePath": "/tmp/termination-log",
-            "volumeMounts": [{"name": "share", "mountPath": str(self.share)}],
-        }
+        controller = {"name": "controller", "volumeMounts": [{"name": "share", "mountPath": str(self.share)}]}
         volume = {"name": "share", "hostPath": {"path": str(self.share)}}
         spec = {"containers": [controller], "volumes": [volume]}
         return [installation.daemon_set_patch("flexdriver-controller", spec)]

@@ -9,6 +9,7 @@ spec:
     spec:
       containers:
         - name: controller
+          terminationMessagePath: /tmp/termination-log # By default it would land in the host's /dev.
           securityContext:
             privileged: true
             allowPrivilegeEscalation: true
