@@ -7,7 +7,7 @@ from pathlib import Path
 from flexdriver.errors import InputError
 from flexdriver.locator import Locator
 from flexdriver.node import scsi
-from flexdriver.node.clouddisk import BLOCK, CloudDisk, attribute, scsi_answer, write_sysfs
+from flexdriver.node.clouddisk import BLOCK, CloudDisk, attribute, scsi_answer
 
 # The VMBus id of the data disks' controller. The system and scratch disks, at LUNs 0 and 1, have others.
 _DATA_CONTROLLER = "f8b3781b-1e82-4818-a1c3-63d806ec15bb"
@@ -37,7 +37,7 @@ class AzureTransport(CloudDisk):
     def nudge(self) -> None:
         for host in scsi.entries("/sys/class/scsi_host"):
             if _DATA_CONTROLLER in os.path.realpath(f"/sys/class/scsi_host/{host}").split("/"):
-                write_sysfs(f"/sys/class/scsi_host/{host}/scan", f"- - {self._lun}")
+                scsi.write(f"/sys/class/scsi_host/{host}/scan", f"- - {self._lun}")
         for controller in scsi.entries("/sys/class/nvme"):
             if scsi.read(f"/sys/class/nvme/{controller}/model") == _NVME_MODEL:
-                write_sysfs(f"/sys/class/nvme/{controller}/rescan_controller", "1")
+                scsi.write(f"/sys/class/nvme/{controller}/rescan_controller", "1")

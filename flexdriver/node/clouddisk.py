@@ -206,16 +206,11 @@ def scsi_answer(name: str) -> scsi.Identity:
     raise UnreachableError(f"/dev/{name} does not answer; its volume may have been detached")
 
 
-def write_sysfs(path: str, value: str) -> None:
-    """In a child, which can be left behind if the kernel does not return."""
-    tools.run("tee", path, stdin=f"{value}\n", timeout=scsi.ANSWER_SECONDS)
-
-
 def _rescan(name: str) -> None:
     """virtio and Xen disks learn of a new size by themselves."""
     for trigger in (f"{BLOCK}/{name}/device/rescan", f"{BLOCK}/{name}/device/rescan_controller"):
         if os.path.exists(trigger):
-            write_sysfs(trigger, "1")
+            scsi.write(trigger, "1")
 
 
 def _is_in_use(device: Device) -> bool:

@@ -58,19 +58,10 @@ def read_edges(device: Path) -> Edges:
 
 def _copy(device: Path, copy: Path, offset: int) -> bytes:
     # In another process, because a read that multipath has queued cannot be interrupted.
+    source = (f"if={device}", f"skip={offset}", "iflag=direct,skip_bytes")
+    target = (f"of={copy}", f"seek={offset}", "oflag=seek_bytes", "conv=notrunc")
     try:
-        run(
-            *(
-                "dd",
-                f"if={device}",
-                f"of={copy}",
-                f"bs={EDGE}",
-                "count=1",
-                f"skip={offset}",
-                f"seek={offset}",
-            ),
-            *("iflag=direct,skip_bytes", "oflag=seek_bytes", "conv=notrunc", "status=none"),
-        )
+        run("dd", *source, *target, f"bs={EDGE}", "count=1", "status=none")
     except ToolError as error:
         raise RefusedError(
             f"not formatting {device}: it cannot be read ({error.output}); check its paths to the storage"

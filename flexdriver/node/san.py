@@ -2,9 +2,7 @@
 
 import logging
 import os
-import time
 from abc import abstractmethod
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -16,7 +14,7 @@ from flexdriver.deadline import attempts
 from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
 from flexdriver.files import file_for, write_atomically
 from flexdriver.locator import Chap, Locator
-from flexdriver.node import multipath, probe, scsi
+from flexdriver.node import multipath, probe, san_udev, scsi
 from flexdriver.node.san_parallel import on_each
 from flexdriver.node.san_paths import Answers, Finder, Place
 from flexdriver.node.scsi import Disk, Identity
@@ -25,8 +23,6 @@ from flexdriver.node.transport import Transport
 log = logging.getLogger(__name__)
 
 FIND_SECONDS = 10
-SETTLE_SECONDS = 120
-_LATE_PATH_SECONDS = 10
 
 
 class _Note(msgspec.Struct):
@@ -79,7 +75,7 @@ class SanTransport(Transport):
         if scsi.block_size(name) < self.locator.size:
             self.grow(self.locator.size)
         self._check(name, dict(paths))
-        return _stable_link(name, self._note().wwid)
+        return san_udev.stable_link(name, self._note().wwid)
 
     def verify(self, device: Path) -> None:
         name = os.path.basename(os.path.realpath(device))
@@ -123,8 +119,8 @@ class SanTransport(Transport):
         on_each(lambda disk: disk.delete(self.locks), disks)
         if found := self._map():  # multipathd may have made it again while the paths were there.
             found.remove()
-        for link in _links(wwid) if (wwid := self._note().wwid) else ():
-            link.unlink(missing_ok=True)  # udev removes only those that it made.
+        if wwid := self._note().wwid:
+            san_udev.remove_links(wwid)
         self.leave()
         self._note_file.unlink(missing_ok=True)
 
@@ -201,33 +197,12 @@ class SanTransport(Transport):
         if self._note().bare and not multipath.over(first):
             return first.name
         try:
-            return self._wait_for_map(identity.wwid, list(paths)).name
+            return san_udev.wait_for_map(identity.wwid, list(paths)).name
         except multipath.UnavailableError:
             if not self.has_one_path or multipath.over(first):
                 raise
         self._save(bare=True)
         return first.name
-
-    def _wait_for_map(self, wwid: str, disks: list[Disk]) -> multipath.Map:
-        started = time.monotonic()
-        offered: dict[Disk, float] = {}
-        if not any(map(multipath.over, disks)):
-            multipath.allow(wwid)
-        for _ in _while_udev_works(SETTLE_SECONDS):
-            holders = {disk: multipath.over(disk) for disk in disks}
-            found = next((each for each in holders.values() if each and each.wwid == wwid), None)
-            missing = [disk for disk, holder in holders.items() if not holder or holder != found]
-            if found and (not missing or time.monotonic() - started > _LATE_PATH_SECONDS):
-                for disk in missing:
-                    log.warning("multipathd has not taken %s as a path of %s", disk.name, wwid)
-                return found
-            for disk in missing:
-                if time.monotonic() > offered.get(disk, 0) + 2 and multipath.udev_wwid(disk) == wwid:
-                    multipath.add_path(disk)
-                    offered[disk] = time.monotonic()
-        multipath.require_daemon()
-        cause = "`journalctl -u multipathd` says why" if offered else "check that udev is running"
-        raise BusyError(f"no multipath map of {wwid} appeared within {SETTLE_SECONDS} s; {cause}")
 
     def _check(self, name: str, answers: Answers) -> None:
         """Raise unless the device is the volume, asking its paths unless answers has them all."""
@@ -282,14 +257,6 @@ class SanTransport(Transport):
             write_atomically(self._note_file, msgspec.json.encode(changed))
 
 
-def _while_udev_works(seconds: float) -> Iterator[None]:
-    """Look less and less often: fifty calls that all poll briskly starve the udev that they wait for."""
-    started = time.monotonic()
-    for _ in attempts(seconds, pause=0.01):
-        yield
-        time.sleep(min((time.monotonic() - started) / 8, 2))
-
-
 def _flush(name: str) -> None:
     try:
         tools.run("sync", f"/dev/{name}", timeout=20)
@@ -301,23 +268,3 @@ def _flush(name: str) -> None:
 
 def _is_in_use(number: int) -> bool:
     return os.path.exists(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
-
-
-def _stable_link(name: str, wwid: str) -> Path:
-    """kubelet later checks that nobody has this path open, and by then dm-3 may be another volume."""
-    link = _links(wwid)[0 if name.startswith("dm-") else 1]
-    for _ in _while_udev_works(_LATE_PATH_SECONDS):
-        if os.path.realpath(link) == f"/dev/{name}":
-            return link
-    # When dozens of maps appear at once, udev can be minutes late with this link.
-    log.warning("udev has not made %s; making it", link)
-    link.parent.mkdir(parents=True, exist_ok=True)
-    link.unlink(missing_ok=True)
-    with suppress(FileExistsError):
-        link.symlink_to(f"../../{name}")
-    return link
-
-
-def _links(wwid: str) -> tuple[Path, Path]:
-    """udev's names for the map, and for a disk that has none."""
-    return Path("/dev/disk/by-id", f"dm-uuid-mpath-{wwid}"), Path("/dev/disk/by-id", f"scsi-{wwid}")

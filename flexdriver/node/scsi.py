@@ -50,7 +50,7 @@ class Target(NamedTuple):
 
     def scan(self, lun: int) -> None:
         request = f"{self.channel} {self.id} {lun}"
-        _write(f"/sys/class/scsi_host/host{self.host}/scan", request, ANSWER_SECONDS)
+        write(f"/sys/class/scsi_host/host{self.host}/scan", request)
 
 
 class Disk(NamedTuple):
@@ -124,7 +124,7 @@ class Disk(NamedTuple):
         return Identity(frozenset({f"naa.{wwn}", f"serial.{serial}", self._target_id}), said["ID_SERIAL"])
 
     def rescan(self) -> None:
-        _write(self._file("rescan"), "1", ANSWER_SECONDS)
+        write(self._file("rescan"), "1")
 
     def delete(self, locks: Path) -> None:
         """Remove it with no flush. On return, none of its commands can reach the array any more."""
@@ -134,14 +134,14 @@ class Disk(NamedTuple):
             for _ in attempts(_DRAIN_SECONDS):
                 if self.state == "running":
                     with suppress(tools.ToolError):  # It has just been blocked, or has gone.
-                        _write(self._file("state"), "offline", ANSWER_SECONDS)
+                        write(self._file("state"), "offline")
                 # A device leaves sysfs before its commands end, so a retry could not wait for them.
                 if read(self._file("device_busy")) in ("0", ""):
                     break
             else:
                 raise BusyError(f"the SCSI device {self.address} still has commands in flight; try again")
             try:
-                _write(self._file("delete"), "1", _DRAIN_SECONDS)
+                write(self._file("delete"), "1", _DRAIN_SECONDS)
             except tools.ToolError:
                 if Disk.at(self.address) == self:
                     raise
@@ -201,6 +201,14 @@ def read(path: str) -> str:
     return _read_bytes(path).decode(errors="replace").strip()
 
 
+def write(path: str, value: str, seconds: float = ANSWER_SECONDS) -> None:
+    """Set a sysfs attribute."""
+    try:
+        tools.run("tee", path, stdin=f"{value}\n", timeout=seconds)
+    except UnreachableError:
+        raise UnreachableError(f"the kernel did not finish with {path} within {seconds:g} s") from None
+
+
 def entries(folder: str) -> list[str]:
     try:
         return sorted(os.listdir(folder))
@@ -214,13 +222,6 @@ def _read_bytes(path: str) -> bytes:
             return file.read(4096)
     except OSError:
         return b""
-
-
-def _write(path: str, value: str, seconds: float) -> None:
-    try:
-        tools.run("tee", path, stdin=f"{value}\n", timeout=seconds)
-    except UnreachableError:
-        raise UnreachableError(f"the kernel did not finish with {path} within {seconds:g} s") from None
 
 
 def _wwns(page: bytes) -> list[str]:

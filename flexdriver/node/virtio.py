@@ -10,7 +10,7 @@ from pathlib import Path
 from flexdriver.errors import InputError, RefusedError
 from flexdriver.locator import Locator
 from flexdriver.node import scsi
-from flexdriver.node.clouddisk import CloudDisk, attribute, scsi_answer, write_sysfs
+from flexdriver.node.clouddisk import CloudDisk, attribute, scsi_answer
 
 _SHORT_SERIAL = 20
 _VIRTUAL_ADAPTERS = ("virtio_scsi", "vmw_pvscsi", "mptspi", "mptsas", "sym53c8xx")
@@ -39,4 +39,4 @@ class VirtioTransport(CloudDisk):
     def nudge(self) -> None:
         for host in scsi.entries("/sys/class/scsi_host"):
             if scsi.read(f"/sys/class/scsi_host/{host}/proc_name") in _VIRTUAL_ADAPTERS:
-                write_sysfs(f"/sys/class/scsi_host/{host}/scan", "- - -")
+                scsi.write(f"/sys/class/scsi_host/{host}/scan", "- - -")
