@@ -149,7 +149,11 @@ class LoopBackend(Backend[LoopSettings]):
         for device in loopdev.scan():
             if not device.fenced:
                 live.setdefault(device.file, []).append(_holder(device))
-        return {volume.name: live.get(self._file(volume), []) for volume in self.volumes()}
+        holders = {}
+        for volume in self.volumes():
+            with suppress(FileNotFoundError):
+                holders[volume.name] = live.get(self._file(volume), [])
+        return holders
 
     def map(self, volume: Volume, host: Host) -> None:
         with self._lock(volume.name):
@@ -181,6 +185,9 @@ class LoopBackend(Backend[LoopSettings]):
         return [Finding("error", f"backend {self.context.name}", "cannot open /dev/loop-control", remedy)]
 
     def _holders(self, volume: Volume) -> list[Holder]:
+        for device in self._devices(volume):
+            if device.fenced:  # An unmap was killed after its fence, and its repeat will find no holder.
+                loopdev.free(device)
         for _ in attempts(2):  # The kernel closes a freed device's file a moment later.
             devices = self._devices(volume)
             if devices or not _is_locked(_image(self.folder, volume.name)):

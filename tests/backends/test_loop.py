@@ -105,3 +105,17 @@ def test_a_volume_larger_than_the_disk_leaves_nothing(backend):
     with pytest.raises(RefusedError, match="no room for 512Pi"):
         backend.create(NewVolume("huge", 2**59))
     assert [path.name for path in backend.folder.iterdir() if "huge" in path.name] == []
+
+
+def test_an_unmap_that_was_killed_after_its_fence_leaves_no_device(backend, volume):
+    label = loopdev.label(volume.id, "a")
+    backend.map(volume, backend.host(Node("a")))
+    loopdev.fence(next(each for each in loopdev.scan() if each.label == label))
+    assert backend.holders(volume) == []
+    assert label not in [each.label for each in loopdev.scan()]
+
+
+def test_a_volume_that_is_deleted_during_a_list_is_left_out(backend, volume, monkeypatch):
+    backend.delete(volume)
+    monkeypatch.setattr(backend, "volumes", lambda: [volume])
+    assert backend.all_holders() == {}
