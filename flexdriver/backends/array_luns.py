@@ -1,7 +1,6 @@
 """LUN numbers, portals and logins, for the backends whose hosts speak SCSI."""
 
 import ipaddress
-import logging
 import random
 import re
 from collections.abc import Collection, Iterator
@@ -9,21 +8,19 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from flexdriver.backends.base import Access, Context, Holder, Host, Volume
+from flexdriver.backends.history import remembered
 from flexdriver.backends.http import HttpSettings, Url
 from flexdriver.errors import RefusedError
-from flexdriver.files import locked, write_atomically
+from flexdriver.files import locked
 from flexdriver.locator import Chap, Locator
 from flexdriver.names import digest
 
 NUMBERS = range(1, 256)  # Higher ones depend on the array's addressing mode, and 0 is special to many.
 _WAIT = 300  # Seconds in a queue of maps, each of which may take a few.
-
-log = logging.getLogger(__name__)
 
 
 class ArraySettings(HttpSettings, frozen=True, kw_only=True):
@@ -74,16 +71,8 @@ class LunNumbers:
 
     @contextmanager
     def _history(self, host: Host) -> Iterator[list[int]]:
-        file = self._file(host, ".json")
-        try:
-            history = msgspec.json.decode(file.read_bytes(), type=_History)
-        except (FileNotFoundError, msgspec.DecodeError):
-            history = _History()
-        yield history.used
-        try:
-            write_atomically(file, msgspec.json.encode(history))
-        except OSError as error:  # A master's full disk must not stop a failover.
-            log.warning("cannot save %s: %s", file, error.strerror)
+        with remembered(self._file(host, ".json"), _History) as history:
+            yield history.used
 
     def _file(self, subject: Holder | Volume, suffix: str) -> Path:
         return self._folder / f"{digest(subject.id, 32)}{suffix}"

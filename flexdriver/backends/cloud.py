@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
-
 from flexdriver.backends.base import Context, NewVolume
+from flexdriver.backends.history import remembered
 from flexdriver.errors import InputError, RefusedError
-from flexdriver.files import locked, write_atomically
+from flexdriver.files import locked
 from flexdriver.names import digest
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -70,7 +69,7 @@ class Slots:
     """Hands out a machine's LUNs or device names, the one that has been free the longest first.
 
     A guest can hold on to a detached disk for minutes, and the next disk in its slot then hangs or is
-    taken for the old one. The order is only a precaution, so a lost file costs nothing.
+    taken for the old one.
     """
 
     def __init__(self, context: Context, machine: str) -> None:
@@ -96,9 +95,8 @@ class Slots:
 
     @contextmanager
     def _history(self) -> Iterator[list[str]]:
-        with locked(self._file.with_suffix(".lock"), f"the slots of {self._machine}"):
-            history = []
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                history = msgspec.json.decode(self._file.read_bytes(), type=list[str])
+        with (
+            locked(self._file.with_suffix(".lock"), f"the slots of {self._machine}"),
+            remembered(self._file, list[str]) as history,
+        ):
             yield history
-            write_atomically(self._file, msgspec.json.encode(history))

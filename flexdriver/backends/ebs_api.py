@@ -10,7 +10,14 @@ from tenacity import Retrying, retry_if_exception_type, stop_before_delay, wait_
 
 from flexdriver.backends.cloud import missing_extra
 from flexdriver.credentials import Credentials
-from flexdriver.errors import BusyError, DriverError, RefusedError, ThrottledError, UnreachableError
+from flexdriver.errors import (
+    BusyError,
+    DriverError,
+    InputError,
+    RefusedError,
+    ThrottledError,
+    UnreachableError,
+)
 from flexdriver.units import Duration
 
 T = TypeVar("T")
@@ -43,7 +50,7 @@ class Settings(Struct, frozen=True):
     region: Annotated[str, Meta(pattern=r"^[a-z0-9]+(-[a-z0-9]+)+\Z")]
     zone: str = ""
     """For new volumes that neither a node nor their class places."""
-    endpoint: Annotated[str, Meta(pattern=r"^(https?://\S+)?\Z")] = ""
+    endpoint: Annotated[str, Meta(pattern=r"^(https?://(\[\S+\]|[^\s:/]+)(:[0-9]+)?(/\S*)?)?\Z")] = ""
     force_detach: bool = True
     timeout: Duration = Duration(90)
     """How long an attach, a detach or a creation may take before it counts as stuck."""
@@ -198,28 +205,32 @@ class Ec2:
         return Ec2Error(code, message)
 
     def _connected(self) -> Any:
+        with self._lock:
+            client = self._client = self._client or self._new_client()
+            return client
+
+    def _new_client(self) -> Any:
         try:
             from botocore.config import Config
+            from botocore.exceptions import BotoCoreError
             from botocore.session import Session
         except ImportError:
             raise missing_extra("botocore", "aws") from None
-        with self._lock:
-            if client := self._client:
-                return client
-            if not (self._session and self._credentials.configured):
-                self._session = Session()  # A session keeps the credentials that it found itself.
-            # botocore's own retries would repeat a CreateSnapshot whose answer was lost.
-            config = Config(
-                connect_timeout=5, read_timeout=20, max_pool_connections=32, retries={"total_max_attempts": 1}
+        if not (self._session and self._credentials.configured):
+            self._session = Session()  # A session keeps the credentials that it found itself.
+        # botocore's own retries would repeat a CreateSnapshot whose answer was lost.
+        config = Config(
+            connect_timeout=5, read_timeout=20, max_pool_connections=32, retries={"total_max_attempts": 1}
+        )
+        endpoint, keys = self.settings.endpoint or None, self._keys()
+        try:
+            return self._session.create_client(
+                "ec2", self.settings.region, endpoint_url=endpoint, config=config, **keys
             )
-            client = self._client = self._session.create_client(
-                "ec2",
-                self.settings.region,
-                endpoint_url=self.settings.endpoint or None,
-                config=config,
-                **self._keys(),
-            )
-            return client
+        except (BotoCoreError, ValueError) as error:
+            raise InputError(
+                f"botocore cannot use its settings: {error}; check region, endpoint and any AWS_ variables"
+            ) from None
 
     def _keys(self) -> dict[str, str | None]:
         if not self._credentials.configured:

@@ -1,5 +1,8 @@
+import errno
 import math
+import os
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -430,3 +433,24 @@ def test_copied_tags_are_refused_not_guessed(ebs, cloud, volume):
     twin = cloud.add_volume(tags=dict(cloud.volumes[volume.id]["tags"]))
     with pytest.raises(RefusedError, match=twin):
         ebs.find("pv-a")
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "cause"),
+    [
+        ({"endpoint": "http://127.0.0.1:port"}, {}, "endpoint"),
+        ({"endpoint": "http://not_a_host"}, {}, "endpoint"),
+        ({}, {"AWS_PROFILE": "typo"}, "typo"),
+    ],
+)
+def test_settings_that_botocore_refuses_are_explained(open_ebs, monkeypatch, settings, variables, cause):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=cause):
+        open_ebs(**settings).volumes()
+
+
+def test_a_full_disk_on_the_master_stops_no_fence(ebs, attached, host, monkeypatch):
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    ebs.unmap(attached, host)
+    assert ebs.holders(attached) == []
