@@ -37,6 +37,9 @@ class Names:
     def __init__(self, context: Context, limit: int) -> None:
         self._context = context
         self._limit = limit
+        lines = [*context.adopted.items()][::-1]  # Of two lines with one reference, the first counts.
+        self._by_label = {reference: name for name, reference in lines}
+        self._by_id = {reference.lower(): name for name, reference in lines}
 
     def label(self, *names: str, kind: str = "u") -> str:
         """Return the array's name for something new."""
@@ -65,8 +68,8 @@ class Names:
         return match.groups() if match else ()
 
     def name_of(self, disk: Disk) -> str | None:
-        adopted = (name for name, reference in self._context.adopted.items() if disk.is_called(reference))
-        return next(adopted, None) or next(iter(self.parse(disk.label)), None)
+        adopted = self._by_id.get(disk.id.lower()) or self._by_label.get(disk.label)
+        return adopted or next(iter(self.parse(disk.label)), None)
 
     def ours(self, disks: Iterable[Disk]) -> list[Volume]:
         return [disk.as_volume(name) for disk in disks if (name := self.name_of(disk))]

@@ -162,7 +162,8 @@ class AzureBackend(Backend[azure_api.Settings]):
         }
 
     def all_holders(self) -> dict[str, list[Holder]]:
-        return {each.tags[NAME_TAG]: self._holders(each) for each in self._disks.all()}
+        disks, unsettled = self._disks.all(), self._unsettled_vms()
+        return {each.tags[NAME_TAG]: _holders(each, unsettled) for each in disks}
 
     def map(self, volume: Volume, host: Host) -> None:
         found = self._read(volume)
@@ -207,10 +208,11 @@ class AzureBackend(Backend[azure_api.Settings]):
             return self._vms[id]
 
     def _holders(self, disk: Disk) -> list[Holder]:
+        return _holders(disk, self._unsettled_vms())
+
+    def _unsettled_vms(self) -> list[Vm]:
         with self._lock:
-            others = [vm for vm in self._vms.values() if vm.id not in disk.machines]
-        unsettled = {vm.id for vm in others if vm.may_hold(disk.id.lower())}
-        return [Holder(id, machine_name(id)) for id in sorted(disk.machines | unsettled)]
+            return [vm for vm in self._vms.values() if vm.is_unsettled]
 
     def _made_as(self, name: str) -> Disk | None:
         found = self._disks.get(self._disks.id_for(name))
@@ -229,6 +231,12 @@ class AzureBackend(Backend[azure_api.Settings]):
 
 def _tagged(disks: list[Disk], key: str, value: str) -> list[Disk]:
     return [disk for disk in disks if disk.tags.get(key) == value]
+
+
+def _holders(disk: Disk, unsettled: list[Vm]) -> list[Holder]:
+    owners = disk.machines
+    others = {vm.id for vm in unsettled if vm.id not in owners and vm.may_hold(disk.id.lower())}
+    return [Holder(id, machine_name(id)) for id in sorted(owners | others)]
 
 
 def _volume(disk: Disk) -> Volume:

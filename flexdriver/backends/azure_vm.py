@@ -47,6 +47,10 @@ class Vm:
         self._changes = Batches[Request, None](self.name, self._apply, settings.batch_window, patience)
         self._reads = Batches[None, Machine | None](self.name, self._read_for_all, 0, patience)
 
+    @property
+    def is_unsettled(self) -> bool:
+        return bool(self._unsettled)
+
     def read(self) -> Machine | None:
         """Read afresh. Callers that wait together share one request."""
         return self._reads.submit(None)

@@ -180,8 +180,8 @@ class CinderBackend(Backend[CinderSettings]):
         """A node cuts off what is missing here, so what we mapped is not dropped on a list's word."""
         held = {}
         doubtful = {id for id, holder in self._mapped.copy().items() if holder == host.id}
-        for state in self._states():
-            if locator := self._locator(state, host):
+        for state, holders in self._listed():
+            if locator := self._locator(state, holders, host):
                 held[state.record.metadata[NAME]] = locator
                 doubtful.discard(state.record.id)
             elif state.held_by(host) or state.is_unexplained:
@@ -189,15 +189,15 @@ class CinderBackend(Backend[CinderSettings]):
         for id in doubtful:
             with suppress(AbsentError):
                 state = self._cinder.state(id)
-                if locator := self._locator(state, host):
+                if locator := self._locator(state, self._attacher.holders(state), host):
                     held[state.record.metadata.get(NAME, id)] = locator
         return held
 
     def all_holders(self) -> dict[str, list[Holder]]:
         unknown = [Holder("an unknown host", "an unknown host")]
         return {
-            state.record.metadata[NAME]: unknown if state.is_unexplained else self._attacher.holders(state)
-            for state in self._states()
+            state.record.metadata[NAME]: unknown if state.is_unexplained else holders
+            for state, holders in self._listed()
         }
 
     def map(self, volume: Volume, host: Host) -> None:
@@ -258,15 +258,16 @@ class CinderBackend(Backend[CinderSettings]):
             raise state.unexplained()
         return self._attacher.holders(state)
 
-    def _locator(self, state: State, host: Host) -> Locator | None:
-        holds = any(holder.id == host.id for holder in self._attacher.holders(state))
+    def _locator(self, state: State, holders: list[Holder], host: Host) -> Locator | None:
+        holds = any(holder.id == host.id for holder in holders)
         return self._attacher.locator(state, host) if holds else None
 
-    def _states(self) -> list[State]:
+    def _listed(self) -> list[tuple[State, list[Holder]]]:
         by_volume: dict[str, list[Attachment]] = {}
         for attachment in self._cinder.attachments():
             by_volume.setdefault(attachment.volume_id, []).append(attachment)
-        return [State.of(record, by_volume.get(record.id, [])) for record in self._volumes.all()]
+        states = [State.of(record, by_volume.get(record.id, [])) for record in self._volumes.all()]
+        return list(zip(states, self._attacher.holders_of(states), strict=True))
 
     def _aliased(self, name: str) -> list[Record]:
         return self._volumes.search({_alias_key(name): name})

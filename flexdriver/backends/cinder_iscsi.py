@@ -43,6 +43,9 @@ class IscsiAttacher:
     def holders(self, state: State) -> list[Holder]:
         return state.holders()
 
+    def holders_of(self, states: list[State]) -> list[list[Holder]]:
+        return [state.holders() for state in states]
+
     def locator(self, state: State, host: Host) -> Locator | None:
         for attachment in state.held_by(host):
             if connection := _connection(attachment):

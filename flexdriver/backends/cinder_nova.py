@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 from msgspec import Struct
 
@@ -89,12 +90,18 @@ class NovaAttacher:
         return Host(found[0].id, node.name, node)
 
     def holders(self, state: State) -> list[Holder]:
+        return self.holders_of([state])[0]
+
+    def holders_of(self, states: list[State]) -> list[list[Holder]]:
         """Cinder's records can be edited by hand, so Nova is asked about the servers that we attached to."""
-        holders = state.holders()
-        for server in state.record.tagged(SERVER).keys() - {holder.id for holder in holders}:
-            if state.record.id in (self._disks(server) or ()):
-                holders.append(server_holder(state.record, server))
-        return holders
+        disks_of, found = cache(self._disks), []
+        for state in states:
+            holders = state.holders()
+            for server in state.record.tagged(SERVER).keys() - {holder.id for holder in holders}:
+                if state.record.id in (disks_of(server) or ()):
+                    holders.append(server_holder(state.record, server))
+            found.append(holders)
+        return found
 
     def locator(self, state: State, host: Host) -> Locator | None:
         return Locator("virtio", state.record.id, state.record.size * GIB)
@@ -111,6 +118,9 @@ class NovaAttacher:
             holders = self.holders(state)
             refuse_others(state.record, holders, host)
             if _is_attached(state, host) and volume_id in (self._disks(host.id) or ()):
+                # Nova has just said that these lack it: they were deleted, or it was detached by hand.
+                for earlier in state.record.tagged(SERVER).keys() - {host.id}:
+                    self._forget(state.record, earlier)
                 return
             if holders or state.is_unexplained:
                 continue
@@ -136,7 +146,7 @@ class NovaAttacher:
             in_nova = volume_id in (disks or ())
             ever_in_nova |= in_nova
             if not (in_nova or state.held_by(host) or state.is_unexplained):
-                self._forget(state.record, host)
+                self._forget(state.record, host.id)
                 return
             if in_nova and state.held_by(host) and state.record.status not in ("attaching", "detaching"):
                 refusal = self._ask_to_detach(state.record, host)
@@ -232,12 +242,12 @@ class NovaAttacher:
             self._cinder.remove("attachments", attachment.id)
         if self._cinder.state(state.record.id).held_by(host):
             raise BusyError(f"Cinder still lists {state.record.label} on {host.name}; try again")
-        self._forget(state.record, host)
+        self._forget(state.record, host.id)
 
-    def _forget(self, record: Record, host: Host) -> None:
-        if SERVER + host.id in record.metadata:
+    def _forget(self, record: Record, server: str) -> None:
+        if SERVER + server in record.metadata:
             with suppress(DriverError):  # A tag that stays costs one request to Nova per look.
-                self._cinder.untag(record.id, SERVER + host.id)
+                self._cinder.untag(record.id, SERVER + server)
 
 
 def _is_attached(state: State, host: Host) -> bool:

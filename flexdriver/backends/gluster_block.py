@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -50,6 +51,7 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
         self._adopted = {reference: name for name, reference in context.adopted.items()}
         self._names: dict[str, str] = {}
         """By id. heketi lists only ids, and never renames a volume."""
+        self._learning = threading.Lock()
         self._unanswered: dict[str, float] = {}
 
     def find(self, name: str) -> Volume:
@@ -177,6 +179,7 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
         self._heketi.run(f"delete the volume {name}", "DELETE", path("blockvolumes", id))
         if self._heketi.block(id):
             raise BusyError(f"heketi still lists the volume {name}; try again")
+        self._names.pop(id, None)
 
     def _block(self, volume: Volume) -> Block:
         if block := self._heketi.block(volume.id):
@@ -189,14 +192,16 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
 
     def _ours(self) -> dict[str, str]:
         """Return the PV's name of each of this installation's volumes, by id."""
-        known, names = self._names, {}
-        for id in self._heketi.ids():
-            if id in known:
-                names[id] = known[id]
-            elif block := self._heketi.block(id):
-                names[id] = block.name
-        self._names = names
-        return {id: pv for id, name in names.items() if (pv := self._pv_name(id, name))}
+        named = ((id, self._name_in_heketi(id)) for id in self._heketi.ids())
+        return {id: pv for id, name in named if name is not None and (pv := self._pv_name(id, name))}
+
+    def _name_in_heketi(self, id: str) -> str | None:
+        if name := self._names.get(id):
+            return name
+        with self._learning:  # After a start, every thread lacks every name.
+            if id not in self._names and (block := self._heketi.block(id)):
+                self._names[id] = block.name
+            return self._names.get(id)
 
     def _pv_name(self, id: str, block_name: str) -> str | None:
         if adopted := self._adopted.get(id) or self._adopted.get(block_name):

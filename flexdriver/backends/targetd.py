@@ -153,11 +153,10 @@ class TargetdBackend(Backend[TargetdSettings]):
         return list(dict.fromkeys(export.holder for export in exports))
 
     def all_holders(self) -> dict[str, list[Holder]]:
-        exports = self._exports()
-        return {
-            volume.name: [export.holder for export in self._exports_of(volume, exports)]
-            for volume in self.volumes()
-        }
+        holders: dict[str, list[Holder]] = {}
+        for export in self._exports():
+            holders.setdefault(export.vol_uuid, []).append(export.holder)
+        return {volume.name: holders.get(volume.id, []) for volume in self.volumes()}
 
     def held_by(self, host: Host) -> dict[str, Locator]:
         exports = {each.vol_uuid: each for each in self._exports() if each.holder.id == host.id}

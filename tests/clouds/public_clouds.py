@@ -22,6 +22,12 @@ _shared_loader = functools.cache(botocore.session.create_loader)
 
 @pytest.fixture(autouse=True)
 def only_loopback(monkeypatch):
+    with confined_to_loopback(monkeypatch):
+        yield
+
+
+@contextmanager
+def confined_to_loopback(monkeypatch):
     """Give the vendors' libraries nothing of the developer's, and stop any other connection unmade."""
     for name in list(os.environ):
         if name.upper().startswith(("AWS_", "AZURE_", "IDENTITY_", "MSI_")) or name.upper().endswith(

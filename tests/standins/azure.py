@@ -59,6 +59,13 @@ class Vm:
     def storage_profile(self):
         return {"osDisk": self.os_disk, "dataDisks": self.data_disks}
 
+    def take(self, disk, lun, caching="None", state="updating"):
+        entry = {"lun": lun, "name": disk["name"], "caching": caching, "createOption": "Attach"}
+        self.data_disks.append(entry | {"managedDisk": {"id": disk["id"]}, "toBeDetached": False})
+        self.disk_states[disk["name"]] = state
+        disk["managedBy"] = self.as_owner
+        disk["properties"]["LastOwnershipUpdateTime"] = f"{time.time():.6f}"
+
     def spend(self, kind):
         (size, refill), (left, since) = LIMITS[kind], self._buckets[kind]
         left = min(size, left + (time.monotonic() - since) * refill / 60)
@@ -298,15 +305,7 @@ class AzureStandIn(CloudStandIn):
     def _attach(self, vm, disks):
         self._refuse_bad_attach(vm, disks)
         for wanted, disk in disks:
-            vm.data_disks.append(
-                {
-                    **{"lun": wanted["lun"], "name": disk["name"], "caching": wanted["caching"]},
-                    **{"createOption": "Attach", "managedDisk": {"id": disk["id"]}, "toBeDetached": False},
-                }
-            )
-            vm.disk_states[disk["name"]] = "updating"
-            disk["managedBy"] = vm.as_owner
-            disk["properties"]["LastOwnershipUpdateTime"] = f"{time.time():.6f}"
+            vm.take(disk, wanted["lun"], wanted["caching"])
 
         def end(state):
             for wanted, disk in disks:

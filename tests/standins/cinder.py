@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 import uuid
+from collections import defaultdict
 from datetime import UTC, datetime
 
 from tests.standins.server import Response
@@ -134,7 +135,7 @@ class Cinder:
             raise fault(404, f"Resource {id} could not be found.")
         return table[id]
 
-    def _view(self, kind, record):
+    def _view(self, kind, record, attachments=None):
         if kind != "volumes":
             return record
         finished = [
@@ -144,7 +145,7 @@ class Cinder:
                 "server_id": each["instance"],
                 "host_name": None,
             }
-            for each in self.attachments_of(record["id"])
+            for each in (self.attachments_of(record["id"]) if attachments is None else attachments)
             if each["status"] == "attached"
         ]
         return record | {"attachments": finished}
@@ -160,7 +161,10 @@ class Cinder:
             if wanted <= {(key, value.lower()) for key, value in each.get("metadata", {}).items()}
             and all(each[key] == query[key] for key in ("name", "volume_id") if key in query)
         ]
-        page = {kind: [self._view(kind, each) for each in records[: self.page_size]]}
+        by_volume = defaultdict(list)
+        for attachment in self.attachments.values():
+            by_volume[attachment["volume_id"]].append(attachment)
+        page = {kind: [self._view(kind, each, by_volume[each["id"]]) for each in records[: self.page_size]]}
         if len(records) >= self.page_size and kind != "attachments":
             page[f"{kind}_links"] = [{"rel": "next", "href": "http://cinder.invalid/next"}]
         return Response(200, page)

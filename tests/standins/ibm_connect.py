@@ -65,7 +65,8 @@ class Connect(Array):
 
     def get_mappings(self, volume=None):
         disks = [disk for disk in self.disks.values() if volume in (None, disk.id)]
-        return Response(200, [self._mapping(disk, host) for disk in disks for host in disk.luns])
+        ids = {row["name"]: row["id"] for row in self.get_hosts(array_id=ARRAY).body}
+        return Response(200, [_mapping(disk, host, ids[host]) for disk in disks for host in disk.luns])
 
     def post_mappings(self, volume_id, host_id):
         disk, host = self._disk(volume_id), self._hosts()[host_id]
@@ -75,7 +76,7 @@ class Connect(Array):
         if not free:
             raise _error(400, "The host has no free LUN.")
         self.map(disk, host["name"], free[0])
-        return Response(201, {"mappings": [self._mapping(disk, host["name"])]})
+        return Response(201, {"mappings": [_mapping(disk, host["name"], host_id)]})
 
     def delete_mappings(self, volume_id, host_id):
         disk, host = self._disk(volume_id), self._hosts()[host_id]
@@ -105,9 +106,9 @@ class Connect(Array):
             for id, (name, array) in pairs
         }
 
-    def _mapping(self, disk, host):
-        (row,) = self.get_hosts(array_id=ARRAY, name=host).body
-        return {"id": disk.number, "volume": disk.id, "host": row["id"], "lun_number": disk.luns[host]}
+
+def _mapping(disk, host, host_id):
+    return {"id": disk.number, "volume": disk.id, "host": host_id, "lun_number": disk.luns[host]}
 
 
 def _row(disk):

@@ -11,6 +11,8 @@ class CloudStandIn(StandIn):
     def __init__(self, **options):
         self.delay = 0.02
         self.page_size = 1000
+        self.empty_pages = True
+        """Every other page is empty, as both clouds allow."""
         self.on_plug = self.on_unplug = lambda machine, disk, slot: None
         self._due = []
         super().__init__(**options)
@@ -26,10 +28,10 @@ class CloudStandIn(StandIn):
             self._due = waiting + self._due
 
     def page(self, items, token):
-        """Return a page and the next one's token. Every other page is empty, as both clouds allow."""
+        """Return a page and the next one's token."""
         number = int(token or 0)
         start = number // 2 * self.page_size
         end = start + self.page_size
         if number % 2:
             return [], str(number + 1)
-        return items[start:end], str(number + 1) if end < len(items) else None
+        return items[start:end], str(number + (1 if self.empty_pages else 2)) if end < len(items) else None

@@ -1,0 +1,46 @@
+"""No backend asks once for each volume or host. benchmarks/rate_limits.py has the figures at full size."""
+
+import pytest
+
+from flexdriver.backends.base import Node
+from flexdriver.errors import UnreachableError
+from tests.backends.crowds import BACKENDS, PER_HOST, crowd_of
+from tests.clouds.public_clouds import at_once
+from tests.standins.server import status
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_list_of_holders_takes_a_few_requests(backend, tmp_path):
+    with crowd_of(backend, tmp_path, hosts=8) as crowd:
+        census = crowd.new_controller().census
+        nodes = {name: crowd.claims[holder.id] for name, (holder,) in census.take().items()}
+        assert nodes == crowd.attached
+        assert crowd.requests_of(census.take) <= 3
+
+
+def test_nova_is_asked_once_about_a_server_that_was_deleted_with_its_volumes_attached(tmp_path):
+    with crowd_of("cinder, Nova", tmp_path, hosts=1) as crowd:
+        cloud, backend = crowd.server, crowd.new_controller().backend
+        for attachment in list(cloud.cinder.attachments.values()):
+            cloud.cinder.drop(attachment)
+        cloud.servers.clear()
+        assert not any(backend.all_holders().values())
+        assert cloud.count("/compute") == 1
+
+        host = backend.host(Node("new", provider_id=cloud.add_server("new").provider_id))
+        for volume in backend.volumes():
+            backend.map(volume, host)
+        cloud.requests.clear()
+        assert [len(holders) for holders in backend.all_holders().values()] == [1] * PER_HOST
+        assert cloud.count("/compute") == 0
+
+
+def test_heketi_is_asked_for_each_name_once_despite_threads_and_failures(tmp_path):
+    with crowd_of("gluster-block", tmp_path, hosts=2) as crowd:
+        heketi, backend = crowd.server, crowd.new_controller().backend
+        heketi.fail(status(500), when="/blockvolumes/", skip=10)
+        with pytest.raises(UnreachableError):
+            backend.find("n0-v0")
+        names = list(crowd.attached)[:5]
+        assert [volume.name for volume in at_once(backend.find, names)] == names
+        assert heketi.count("/blockvolumes/") == len(crowd.attached) + 1 + len(names)
