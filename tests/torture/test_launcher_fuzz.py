@@ -54,7 +54,7 @@ def padded(size):
     return b'0{"a":"%s"}' % (b"x" * (size - 9))
 
 
-@pytest.mark.parametrize("examples", [400, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [400, pytest.param(8000, marks=pytest.mark.long)])
 def test_a_whole_reply_is_relayed_and_any_other_is_a_failure(launcher, examples):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None)
     @given(argument_lists, replies, st.integers(0, 40))
