@@ -40,6 +40,7 @@ class Array:
 
 class ArrayBackend(Backend):
     Settings = Struct
+    chap = None
 
     def __init__(self, array, state_dir, **traits):
         super().__init__(Context("array", "one", state_dir, None), None)
@@ -89,7 +90,7 @@ class ArrayBackend(Backend):
         self.array.request("unmap", lambda: self.array.maps.pop((volume.name, host.id), None))
 
     def access(self, volume, host):
-        return self.array.request("access", lambda: Access(self._locator(volume.name, host)))
+        return self.array.request("access", lambda: Access(self._locator(volume.name, host), self.chap))
 
     def _locator(self, name, host):
         if not self.admits_any_host and (name, host.id) not in self.array.maps:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from base64 import b64encode
 from urllib.parse import unquote
 
 import msgspec
@@ -26,65 +27,80 @@ def merged(old, patch):
 class Store:
     """Objects are never changed in place, so `is` tells a watcher what is new."""
 
-    def __init__(self):
+    def __init__(self, on_change=lambda plural, key: None):
         self.objects = {}
         """By plural, then by NAME or NAMESPACE/NAME."""
+        self._on_change = on_change
         self._versions = itertools.count(1)
 
     def all(self, plural):
         return self.objects.setdefault(plural, {})
-
-    def create(self, plural, key, body):
-        if key in self.all(plural):
-            raise ConflictError(f"{key} exists")
-        namespace, _, name = key.rpartition("/")
-        identity = {"name": name, "namespace": namespace, "uid": f"uid-{next(self._versions)}"}
-        self.all(plural)[key] = merged(copy.deepcopy(body), {"metadata": identity})
-        return self.patch(plural, key, {})
-
-    def patch(self, plural, key, patch):
-        old = self.get(plural, key)
-        for field in "resourceVersion", "uid":
-            if patch.get("metadata", {}).get(field) not in (None, old["metadata"].get(field)):
-                raise ConflictError(f"{key} has changed")
-        version = {"metadata": {"resourceVersion": str(next(self._versions))}}
-        new = self.all(plural)[key] = merged(merged(old, patch), version)
-        return new
 
     def get(self, plural, key):
         if key not in self.all(plural):
             raise AbsentError(f"no {plural} {key}")
         return self.all(plural)[key]
 
+    def put(self, plural, key, body):
+        version = {"metadata": {"resourceVersion": str(next(self._versions))}}
+        new = self.all(plural)[key] = merged(body, version)
+        self._on_change(plural, key)
+        return new
+
+    def create(self, plural, key, body):
+        if key in self.all(plural):
+            raise ConflictError(f"{key} exists")
+        namespace, _, name = key.rpartition("/")
+        identity = {"name": name, "namespace": namespace, "uid": f"uid-{next(self._versions)}"}
+        return self.put(plural, key, merged(copy.deepcopy(body), {"metadata": identity}))
+
+    def patch(self, plural, key, patch):
+        old = self.get(plural, key)
+        for field in "resourceVersion", "uid":
+            if patch.get("metadata", {}).get(field) not in (None, old["metadata"].get(field)):
+                raise ConflictError(f"{key} has changed")
+        return self.put(plural, key, merged(old, patch))
+
+    def remove(self, plural, key):
+        old = self.all(plural).pop(key)
+        self._on_change(plural, key)
+        return old
+
 
 class ModelApi(Api):
     def __init__(self, store, step, delete_pod):
         """Each request goes through step(kind, carry_out). delete_pod(key, grace) stands for kubelet."""
-        self._store, self._step, self._delete_pod = store, step, delete_pod
+        self.store, self._step, self._delete_pod = store, step, delete_pod
 
     def request(self, method, path, body=None, *, query=None, content_type=""):
         parts = [unquote(part) for part in path.split("/")[3 if path.startswith("/api/") else 4 :]]
         prefix = ""
         if parts[0] == "namespaces":
             prefix, parts = f"{parts[1]}/", parts[2:]
+        plural, name, subresource = [*parts, "", ""][:3]
         body = json.loads(msgspec.json.encode(body))
-        name = parts[1] if len(parts) > 1 else ""
+        if method == "PATCH":
+            assert (subresource == "status") == ("status" in body), "the API server would ignore this patch"
+        if body and "stringData" in body:
+            body["data"] = {
+                key: b64encode(text.encode()).decode() for key, text in body.pop("stringData").items()
+            }
         return msgspec.json.encode(
-            self._step("api", lambda: self._serve(method, parts[0], prefix, name, body, query))
+            self._step("api", lambda: self._serve(method, plural, prefix, name, body, query))
         )
 
     def _serve(self, method, plural, prefix, name, body, query):
-        store, key = self._store, prefix + name
+        store, key = self.store, prefix + name
         if method == "POST":
             return store.create(plural, prefix + body["metadata"]["name"], body)
         if method == "PATCH":
             return store.patch(plural, key, body)
         if method == "DELETE":
-            if store.get(plural, key)["metadata"]["uid"] != body["preconditions"]["uid"]:
+            if store.get(plural, key)["metadata"].get("uid", "") != body["preconditions"]["uid"]:
                 raise ConflictError(f"{key} is another object")
             if plural == "pods":
                 return self._delete_pod(key, body["gracePeriodSeconds"])
-            return store.all(plural).pop(key)
+            return store.remove(plural, key)
         if name:
             return store.get(plural, key)
         node = query["fieldSelector"].removeprefix("spec.nodeName=")

@@ -31,6 +31,7 @@ VOLUMES = ("v0", "v1", "v2")
 MASTERS = ("m0", "m1")
 LEASE = "kube-system/kube-controller-manager"
 SETTLE_TIME = 30
+REQUESTS = ("find", "holders", "held_by", "access", "map", "unmap")
 CONFIG = Config(Path("/nowhere"), cluster=ClusterConfig(), backends={"array": {"type": "loop"}})
 
 
@@ -72,7 +73,7 @@ class Controller:
         api = ModelApi(world.store, world.step, world.delete_pod)
         runtime = self.runtime = Runtime(CONFIG, api, master)
         site = runtime.sites["array"]
-        backend = ArrayBackend(world.array, CONFIG.state_dir, settle_time=SETTLE_TIME)
+        backend = ArrayBackend(world.array, CONFIG.state_dir, settle_time=SETTLE_TIME, **world.traits)
         self.attacher = runtime.attachers[DRIVER] = Attacher(backend, site, lambda: world.now)
         self.watcher = Watcher(world.store, [*runtime.view.mirrors, runtime.leadership._mirror])
         self.backlog = []
@@ -94,13 +95,13 @@ class Controller:
 
 
 class World:
-    def __init__(self):
+    def __init__(self, **traits):
+        self.traits = traits
+        """The backend's."""
         self.now = 0.0
         self.store = Store()
         self.array = Array(sizes=dict.fromkeys(VOLUMES, 1))
-        self.array.hooks = {
-            name: partial(self.step, name) for name in ("find", "holders", "held_by", "map", "unmap")
-        }
+        self.array.hooks = {name: partial(self.step, name) for name in REQUESTS}
         self.machines = {name: Machine() for name in NODES}
         self.generations = dict.fromkeys(VOLUMES, 0)
         self.late = []

@@ -1,7 +1,5 @@
 """The real failover code between an API server, a storage array and nodes that are all in memory."""
 
-import copy
-import itertools
 from types import SimpleNamespace
 
 import msgspec
@@ -11,9 +9,8 @@ from flexdriver.control.attacher import Attacher
 from flexdriver.control.drift import Drift
 from flexdriver.control.failover.failover import Failover
 from flexdriver.control.failover.keys import quarantine_of
-from flexdriver.errors import AbsentError, RefusedError
-from flexdriver.kube.api import ConflictError
-from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod
+from flexdriver.errors import RefusedError
+from flexdriver.kube.objects import Lease, Node, Object, PersistentVolume, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
 from flexdriver.kube.view import View
 from flexdriver.operations import Desk
@@ -21,83 +18,50 @@ from flexdriver.protocol import Options
 from tests.control.failover import objects
 from tests.control.failover.objects import DRIVER
 from tests.control.model import Array, ArrayBackend, MemorySite
+from tests.torture.api_model import ModelApi, Store
 
 LEASES = "kube-node-lease"
 
 
-def _merged(old, patch):
-    if not isinstance(patch, dict):
-        return patch
-    old = old if isinstance(old, dict) else {}
-    merged = {**old, **{key: _merged(old.get(key), value) for key, value in patch.items()}}
-    return {key: value for key, value in merged.items() if value is not None}
-
-
-class MemoryApi:
-    """Each change reaches the view at once, unless `stalled`."""
+class WatchedApi(ModelApi):
+    """Each change reaches the view at once, unless `stalled`. put, edit and remove are others' changes."""
 
     def __init__(self):
+        super().__init__(Store(self._show), lambda _, carry_out: carry_out(), self._end_pod)
         self.view = View(self)
         self.stalled = False
         self.changes = []
+        """The controller's own patches and deletions."""
         self.before_change = lambda: None
-        self._stored = {}
-        self._versions = itertools.count()
+
+    def request(self, method, path, *arguments, **options):
+        if is_change := method in ("PATCH", "DELETE"):
+            self.before_change()
+        reply = super().request(method, path, *arguments, **options)
+        if is_change:
+            self.changes.append(f"{method.lower()} {msgspec.json.decode(reply, type=Object).name}")
+        return reply
 
     def put(self, kind, body):
-        body = _merged(copy.deepcopy(body), {"metadata": {"resourceVersion": str(next(self._versions))}})
-        item = msgspec.convert(body, kind)
-        self._stored[kind, item.key] = body
-        self._show(kind, item.key, item)
-        return item
+        self.store.put(kind.PLURAL, msgspec.convert(body, kind).key, body)
 
     def edit(self, kind, key, patch):
-        return self.put(
-            kind, _merged(self._stored[kind, key], msgspec.json.decode(msgspec.json.encode(patch)))
-        )
+        plain = msgspec.json.decode(msgspec.json.encode(patch))
+        return msgspec.convert(self.store.patch(kind.PLURAL, key, plain), kind)
 
     def remove(self, kind, key):
-        del self._stored[kind, key]
-        self._show(kind, key, None)
+        self.store.remove(kind.PLURAL, key)
 
-    def get(self, kind, name, namespace=""):
-        body = self._stored.get((kind, f"{namespace}/{name}".lstrip("/")))
-        return body and msgspec.convert(body, kind)
+    def _end_pod(self, key, grace):
+        if grace == 0:
+            return self.store.remove("pods", key)
+        return self.store.patch("pods", key, {"metadata": objects.DELETED})
 
-    def all(self, kind, fields=""):
-        items = [msgspec.convert(body, kind) for (its, _), body in self._stored.items() if its is kind]
-        return [each for each in items if not fields or fields == f"spec.nodeName={each.spec.node_name}"]
-
-    def create(self, kind, body, namespace=""):
-        if self.get(kind, body["metadata"]["name"], namespace):
-            raise ConflictError("exists")
-        return self.put(kind, _merged(body, {"metadata": {"namespace": namespace}}))
-
-    def patch(self, kind, name, body, namespace="", status=False):
-        self.before_change()
-        if (item := self.get(kind, name, namespace)) is None:
-            raise AbsentError(name)
-        if body.get("metadata", {}).get("resourceVersion") not in (None, item.metadata.resource_version):
-            raise ConflictError("changed")
-        assert status == ("status" in body), "the API server would ignore this patch"
-        self.changes.append(f"patch {name}")
-        return self.edit(kind, item.key, body)
-
-    def delete(self, target, grace=None):
-        self.before_change()
-        kind = type(target)
-        item = self.get(kind, target.name, target.metadata.namespace)
-        if item and item.metadata.uid == target.metadata.uid:
-            self.changes.append(f"delete {target.name}")
-            if kind is Pod and grace != 0:
-                self.edit(kind, item.key, {"metadata": objects.DELETED})
-            else:
-                self.remove(kind, item.key)
-
-    def _show(self, kind, key, item):
+    def _show(self, plural, key):
+        body = self.store.all(plural).get(key)
         for mirror in self.view.mirrors:
-            if mirror._kind is kind and not self.stalled:
-                mirror._apply(key, item)
+            if plural == mirror._kind.PLURAL and not self.stalled:
+                mirror._apply(key, body and msgspec.convert(body, mirror._kind))
 
 
 class _Site(MemorySite):
@@ -113,7 +77,7 @@ class World:
 
     def __init__(self, folder, settings=None, **traits):
         self.now = 0.0
-        self.api = MemoryApi()
+        self.api = WatchedApi()
         self.array = Array()
         self.site = _Site(folder)
         self.backend = ArrayBackend(self.array, folder, **traits)
