@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from flexdriver import logs
-
-DEFAULT_PLUGIN_DIR = Path("/usr/libexec/kubernetes/kubelet-plugins/volume/exec")
+from flexdriver.plugin_dir import DEFAULT_PLUGIN_DIR
 
 
 @click.command()

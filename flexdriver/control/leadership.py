@@ -35,7 +35,7 @@ class Leadership:
         lease = self._api.get(Lease, self._name, self._namespace) if self._key else None
         if lease and not self._is_ours(lease):
             raise RefusedError(
-                f"this controller is on standby: the controller-manager on {_machine(lease) or 'no master'} "
+                f"this controller is on standby: the controller-manager on {master_of(lease) or 'no master'} "
                 'leads; where there is no election, set cluster.leader_lease = ""'
             )
 
@@ -50,9 +50,9 @@ class Leadership:
 
     def _is_ours(self, lease: Lease | None) -> bool:
         """With no Lease there is no election, and so one master."""
-        return lease is None or _machine(lease) in self._own_names
+        return lease is None or master_of(lease) in self._own_names
 
 
-def _machine(lease: Lease) -> str:
-    """The holder calls itself HOSTNAME_UUID."""
+def master_of(lease: Lease) -> str:
+    """Return where the controller-manager that holds a Lease runs. It calls itself HOSTNAME_UUID."""
     return lease.spec.holder_identity.rpartition("_")[0].lower()

@@ -6,8 +6,7 @@ from flexdriver.control.runtime import Runtime
 from flexdriver.control.service import Service
 from flexdriver.errors import AbsentError
 from flexdriver.kube.records import NodeRecord
-
-_UBIQUITY = "ibm/ubiquity-k8s-flex"
+from flexdriver.names import UBIQUITY_DRIVER
 
 
 class Registrar(Service):
@@ -40,7 +39,7 @@ class Registrar(Service):
 
     def _introduce(self, record: NodeRecord) -> None:
         """Send a first list: it is how a node learns the locators of what Ubiquity attached."""
-        attacher = self.runtime.attachers.get(_UBIQUITY)
+        attacher = self.runtime.attachers.get(UBIQUITY_DRIVER)
         if attacher and record.status.version and attacher.site.backend not in record.spec.lists:
             with suppress(AbsentError):  # The array has no such host.
                 attacher.clean(record.name)

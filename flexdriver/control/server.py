@@ -16,9 +16,10 @@ from pathlib import Path
 
 from flexdriver.callouts import CONTROLLER_SIDE, Call
 from flexdriver.errors import InputError
+from flexdriver.files import socket_address
+from flexdriver.plugin_dir import SOCKET_NAME
 from flexdriver.protocol import Reply, answer, encode, exit_code
 
-SOCKET_NAME = ".controller.sock"
 MAX_REQUEST = 256 * 1024
 _MAX_CALLS = 512  # Kubernetes has one call at a time per volume; threads are made only as needed.
 _CLIENT_SECONDS = 10
@@ -63,17 +64,13 @@ class CallServer:
             return
         self._stop_listening()
         listener = socket.socket(socket.AF_UNIX)
-        folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            # The folder's own path may be longer than a socket's address can be.
-            path = Path(f"/proc/self/fd/{folder}/{SOCKET_NAME}")
+        with socket_address(self._folder / SOCKET_NAME) as address:
+            path = Path(address)
             path.unlink(missing_ok=True)
-            listener.bind(str(path))
+            listener.bind(address)
             path.chmod(0o600)
             listener.listen(_MAX_CALLS)
             self._listener, self._bound = listener, path.stat()
-        finally:
-            os.close(folder)
         self._add_thread(listener, set())
         log.info("listening in %s", self._folder)
 

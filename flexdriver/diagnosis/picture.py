@@ -6,11 +6,12 @@ from typing import TypeVar
 
 import msgspec
 
+from flexdriver.control.failover.keys import quarantine_of
+from flexdriver.control.leadership import master_of
 from flexdriver.errors import DriverError
 from flexdriver.findings import Finding
 from flexdriver.kube.api import Api
 from flexdriver.kube.objects import (
-    PREFIX,
     Condition,
     Event,
     Lease,
@@ -22,12 +23,11 @@ from flexdriver.kube.objects import (
     StorageClass,
 )
 from flexdriver.kube.records import NodeRecord
+from flexdriver.names import UBIQUITY_DRIVER
 from flexdriver.operations.remote import run_in_controller
 from flexdriver.operations.survey import StorageReport, Survey
 
 T = TypeVar("T", bound=Object)
-
-QUARANTINE = PREFIX + "quarantined"
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Picture:
 
     def is_ours(self, driver: str) -> bool:
         """Say whether a driver is, or is evidently meant to be, one of this installation's."""
-        known = self.report.drivers if self.report else ["ibm/ubiquity-k8s-flex"]
+        known = self.report.drivers if self.report else [UBIQUITY_DRIVER]
         return driver in known or driver.startswith("flexdriver/")
 
     def pv_of(self, claim: PersistentVolumeClaim) -> PersistentVolume | None:
@@ -72,7 +72,7 @@ class Picture:
         return ready is None or ready.status != "True"
 
     def is_quarantined(self, node: str) -> bool:
-        return node in self.nodes and any(taint.key == QUARANTINE for taint in self.nodes[node].spec.taints)
+        return node in self.nodes and quarantine_of(self.nodes[node]) is not None
 
     def agent_findings(self, node: str) -> list[Finding]:
         published = self.records[node].status.findings if node in self.records else ()
@@ -141,7 +141,7 @@ def take_picture(api: Api, check: bool = False) -> Picture:
         pvs=read(PersistentVolume),
         classes=read(StorageClass),
         warnings=api.all(Event, fields="type=Warning"),
-        leader=lease.spec.holder_identity.rpartition("_")[0].lower() if lease else "",
+        leader=master_of(lease) if lease else "",
         report=report,
         silence=silence,
     )

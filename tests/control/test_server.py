@@ -4,12 +4,13 @@ import socket
 
 import pytest
 
-from flexdriver.control.server import MAX_REQUEST, SOCKET_NAME, CallServer
+from flexdriver.control.server import MAX_REQUEST, CallServer
+from flexdriver.files import socket_address
+from flexdriver.plugin_dir import SOCKET_NAME
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder(tmp_path):
     return tmp_path / ("long" * 30)
 
 
@@ -21,11 +22,8 @@ def server(folder):
 
 
 def ask(folder, request):
-    link = folder.with_name("short")
-    link.unlink(missing_ok=True)
-    link.symlink_to(folder)
-    with socket.socket(socket.AF_UNIX) as client:
-        client.connect(f"short/{SOCKET_NAME}")
+    with socket_address(folder / SOCKET_NAME) as address, socket.socket(socket.AF_UNIX) as client:
+        client.connect(address)
         client.sendall(request)
         client.shutdown(socket.SHUT_WR)
         reply = client.recv(65536)
