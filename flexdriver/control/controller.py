@@ -22,7 +22,9 @@ from flexdriver.control.services import start_services
 from flexdriver.errors import BusyError, InputError
 from flexdriver.kube.api import Api
 from flexdriver.names import this_node
+from flexdriver.plugin_dir import driver_folder
 from flexdriver.protocol import Reply, describe
+from flexdriver.tools import start_again
 
 _TICK = 0.5
 _CONFIG_EVERY = 2
@@ -50,7 +52,7 @@ class Controller:
         self._runtime = Runtime(self._config, Api(self._config.cluster.kubeconfig), this_node())
         self._serving = False
         self._servers = {
-            driver: CallServer(plugin_dir / driver.replace("/", "~"), partial(self._answer, attacher))
+            driver: CallServer(driver_folder(plugin_dir, driver), partial(self._answer, attacher))
             for driver, attacher in self._runtime.attachers.items()
         }
 
@@ -75,7 +77,8 @@ class Controller:
                 config_read = time.monotonic()
                 if self._config_changed():
                     self._drain()
-                    _start_again()
+                    log.info("the config has changed; starting again")
+                    start_again()
         self._drain()
         os._exit(0)  # Not waiting for threads that talk to storage: all that they do can be repeated.
 
@@ -83,6 +86,8 @@ class Controller:
         def run() -> Reply:
             if not self._serving:
                 raise BusyError("the flexdriver controller has not read the cluster yet; see its log")
+            if call.name == "isattached":
+                attacher.census.refresh()
             return callouts.control(call, attacher)
 
         backend = attacher.site.backend
@@ -119,9 +124,3 @@ def _checked_config() -> Config:
     for warning in warnings:
         log.warning("%s", warning)
     return config
-
-
-def _start_again() -> NoReturn:
-    """Replace this process with its own command line, which in a bundle begins with the loader."""
-    log.info("the config has changed; starting again")
-    os.execv("/proc/self/exe", Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])
