@@ -60,7 +60,7 @@ class Attacher:
         self.site.check_acting()
         was_held = self._take_from(pv, node)
         # Unmapped by hand, or by a call that was killed before its list: writers there are still stuck.
-        if not was_held and self.site.may_have_device(node, pv):
+        if not was_held and self.site.may_have_leftovers(node, pv):
             self.site.later(partial(self._remind, node))
         return was_held
 
@@ -72,7 +72,7 @@ class Attacher:
         except AbsentError:
             return False
         host = self._own_host(node) if holders else None
-        return host is not None and _among(host, holders)
+        return (host is not None and _among(host, holders)) or bool(self._claimed_by(node, holders))
 
     def host(self, node: str) -> Host:
         return self.backend.host(self.site.node(node))
@@ -96,6 +96,11 @@ class Attacher:
             holders = self._holders_if_any(volume)
             host = self._own_host(node) if holders else None
             if host is None or not _among(host, holders):
+                if former := self._claimed_by(node, holders):
+                    raise RefusedError(
+                        f"{volume.name} is still mapped to {former.name}, which was the node {node} until "
+                        "its initiator or its machine changed; unmap it on the storage"
+                    )
                 return False
             if isinstance(self.storage, RecordedHolders):
                 self._see_off(self.storage, volume, host)
@@ -133,6 +138,10 @@ class Attacher:
             return None
         # Kubernetes detaches after a refused attach too. A clone must not unmap its twin's volume.
         return host if self.site.claimant(host.id) in (None, node) else None
+
+    def _claimed_by(self, node: str, holders: list[Holder]) -> Holder | None:
+        """Return the holder that this node was at its last attach."""
+        return next((holder for holder in holders if self.site.claimant(holder.id) == node), None)
 
     def _finished_access(self, volume: Volume, host: Host) -> Access | None:
         try:

@@ -47,7 +47,7 @@ class ByHand(Site):
 
             sweep(self.state_dir, self.backend, read())
 
-    def may_have_device(self, node: str, pv: str) -> bool:
+    def may_have_leftovers(self, node: str, pv: str) -> bool:
         return self._needs_cleaning and node == this_node()
 
     def hand_over(self, node: str, access: Access) -> None:

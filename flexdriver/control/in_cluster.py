@@ -97,10 +97,13 @@ class InCluster(Site):
     def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:
         self._send_list(node, read)
 
-    def may_have_device(self, node: str, pv: str) -> bool:
-        record = self._view.records.get(node)
-        volumes = record.status.volumes.get(self.backend, ()) if record else ()
-        return any(each.pv == pv and not each.dead for each in volumes)
+    def may_have_leftovers(self, node: str, pv: str) -> bool:
+        if (record := self._view.records.get(node)) is None:
+            return False
+        has_device = any(
+            each.pv == pv and not each.dead for each in record.status.volumes.get(self.backend, ())
+        )
+        return has_device or bool(record.spec.logins.get(self.backend))
 
     def pending_list_omits(self, node: str, locator: Locator) -> bool:
         pending = self._record(node).unanswered(self.backend)

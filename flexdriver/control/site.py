@@ -99,8 +99,8 @@ class Site(ABC):
     def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:
         """Like clean, without waiting for the node."""
 
-    def may_have_device(self, node: str, pv: str) -> bool:
-        """Say whether a list could find something of this PV's to cut off."""
+    def may_have_leftovers(self, node: str, pv: str) -> bool:
+        """Say whether a list could find a device of this PV's to cut off, or its login to drop."""
         return False
 
     def pending_list_omits(self, node: str, locator: Locator) -> bool:

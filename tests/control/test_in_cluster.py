@@ -1,10 +1,12 @@
 """The controller's side of the nodes' records, against the modelled cluster."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from flexdriver import sealing
 from flexdriver.backends.base import Access
-from flexdriver.errors import BusyError, RefusedError
+from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.locator import Chap, Locator
 from tests.backends.conformance import options
 from tests.torture.world import SETTLE_TIME, Controller, Crash, World
@@ -101,3 +103,16 @@ def test_a_login_is_sealed_to_the_node_and_goes_with_its_volume(world):
     assert sealing.unseal(record["spec"]["logins"]["array"]["iscsi:naa.1"], key) == chap
     leader(world).clean("b")
     assert world.store.get("noderecords", "b")["spec"]["logins"] == {"array": {}}
+
+
+@pytest.mark.parametrize("host", [IQN, None], ids=["another host", "no host"])
+def test_a_node_whose_identity_has_changed_is_not_called_detached(world, host):
+    attacher = leader(world)
+    world.store.patch("noderecords", "a", {"status": {"iqns": [IQN]}})
+    if host is None:
+        attacher.backend.host = Mock(side_effect=AbsentError("no such host"))
+    assert leader(world).is_attached("v0", "a")
+    with pytest.raises(RefusedError, match="v0 is still mapped to a, which was the node a until"):
+        attacher.detach("v0", "a")
+    del world.array.maps["v0", "a"]
+    assert not attacher.detach("v0", "a")
