@@ -206,7 +206,7 @@ def _of_claim(picture: Picture, claim: PersistentVolumeClaim) -> Iterator[Obstac
             since = claim.status.conditions[0].last_transition_time
             yield _Cause(failure, f"do as the message says; {_logs('controller')}").at("grow", claim, since)
         return
-    name, wanted = claim.spec.storage_class_name, claim.spec.volume_name
+    name, wanted = claim.class_name, claim.spec.volume_name
     storage_class = picture.classes.get(name)
     if wanted or not name:
         lacking = f"the PV {wanted} does not exist or is taken" if wanted else "no PV fits it"

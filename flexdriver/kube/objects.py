@@ -249,6 +249,13 @@ class PersistentVolumeClaim(Object, frozen=True):
     spec: ClaimSpec = field(default_factory=ClaimSpec)
     status: ClaimStatus = field(default_factory=ClaimStatus)
 
+    @property
+    def class_name(self) -> str:
+        """Kubernetes still honours the annotation, and before the field."""
+        return self.metadata.annotations.get(
+            "volume.beta.kubernetes.io/storage-class", self.spec.storage_class_name
+        )
+
 
 class TopologyRequirement(Part, frozen=True):
     key: str

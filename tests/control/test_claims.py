@@ -50,3 +50,12 @@ def test_the_pv_has_the_volumes_zone_and_size_and_the_classs_options():
 def test_an_unknown_file_system_is_refused_before_a_volume_is_made():
     with pytest.raises(InputError, match="fsType 'zfs'"):
         claims.order_for(claim(), storage_class(parameters={"fsType": "zfs"}), None)
+
+
+def test_the_class_may_be_named_by_the_old_annotation():
+    metadata = {"name": "db", "annotations": {"volume.beta.kubernetes.io/storage-class": "fast"}}
+    old = msgspec.convert({"metadata": metadata}, PersistentVolumeClaim)
+    new = msgspec.convert(
+        {"metadata": {"name": "db"}, "spec": {"storageClassName": "fast"}}, PersistentVolumeClaim
+    )
+    assert (old.class_name, new.class_name) == ("fast", "fast")

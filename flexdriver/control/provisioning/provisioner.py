@@ -52,11 +52,9 @@ class Provisioner(Service):
         api, name = self.runtime.api, claims.pv_name(claim)
         if api.get(PersistentVolume, name) or not self._still_wants(claim.key, name):
             return
-        storage_class = self.view.classes.get(claim.spec.storage_class_name)
+        storage_class = self.view.classes.get(claim.class_name)
         if storage_class is None or storage_class.provisioner != claims.provisioner_of(claim):
-            raise InputError(
-                f"the StorageClass {claim.spec.storage_class_name!r} is gone or has changed hands"
-            )
+            raise InputError(f"the StorageClass {claim.class_name!r} is gone or has changed hands")
         selected = claim.metadata.annotations.get(claims.SELECTED_NODE, "")
         node = self.view.nodes.get(selected)
         if selected and node is None:
@@ -120,7 +118,7 @@ class Provisioner(Service):
 
     def _waiting_on(self, storage_class: StorageClass) -> Iterable[str]:
         for claim in self.view.claims.values():
-            if claim.spec.storage_class_name == storage_class.name:
+            if claim.class_name == storage_class.name:
                 yield from self._wanted(claim)
 
 
