@@ -37,13 +37,20 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if any(error.option_name in option.opts for option in self.params):
+                message = (
+                    f"{error.option_name} goes before the command: flexdriver {error.option_name} ... COMMAND"
+                )
+                raise click.UsageError(message, ctx) from None
+            raise
         except BrokenPipeError:
             raise
         except (DriverError, OSError) as error:
             raise click.ClickException(describe(error)) from None
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--backend", metavar="NAME", help="The backend to use, where the config has several.")
 @click.option(
     "--kubeconfig",

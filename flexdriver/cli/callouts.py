@@ -36,12 +36,13 @@ _HELP = {
 
 def call_out_command(name: str) -> click.Command:
     """Return a command that takes any arguments, so that a wrong call gets JSON and not usage text."""
-    summary, example = _HELP.get(name, ("", ""))
+    summary, example = _HELP.get(name, ("There is no such command.", ""))
+    usage = f"{name} {example}" if name in _HELP else "--help"
 
     @click.command(
         name,
-        help=f"{summary}\n\n\b\nExample:\n  flexdriver {name} {example}" if summary else "Not supported.",
-        context_settings={"ignore_unknown_options": True},
+        help=f"{summary}\n\n\b\nExample:\n  flexdriver {usage}",
+        context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
         options_metavar="",
     )
     @click.argument(

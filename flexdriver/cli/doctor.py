@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 
 from flexdriver.cli.common import cluster_api, json_option, on_cluster, perform, plain, print_json, waiting
-from flexdriver.config import config_path
+from flexdriver.config import config_path, load_config
 from flexdriver.config_check import check_config
 from flexdriver.control.failover.operations import CheckFailover
 from flexdriver.diagnosis.doctor import cluster_findings, storage_findings
@@ -34,7 +34,7 @@ def doctor(machine: bool, as_json: bool) -> None:
       kubectl flexdriver doctor
       sudo flexdriver doctor --machine
     """
-    if machine:
+    if machine or not _config_loads():
         findings = list(_of_machine())
     elif on_cluster():
         with waiting("Checking the cluster"):
@@ -46,6 +46,15 @@ def doctor(machine: bool, as_json: bool) -> None:
     else:
         _print(findings)
     raise SystemExit(any(each.level == "error" for each in findings))
+
+
+def _config_loads() -> bool:
+    """If not, it cannot say whether there is a cluster, and is itself the finding."""
+    try:
+        load_config()
+    except InputError:
+        return False
+    return True
 
 
 def _of_machine() -> Iterator[Finding]:
@@ -67,17 +76,18 @@ def _of_cluster() -> Iterator[Finding]:
     try:
         api = cluster_api()
         picture = take_picture(api, check=True)
+        yield Finding("ok", "cluster", f"answers; nodes: {len(picture.nodes)}")
+        yield from cluster_findings(picture)
+        if picture.report:
+            yield from run_in_controller(api, CheckFailover())
+        controllers = picture.driver_pods.get("controller")
+        yield from permission_findings(
+            api, controllers[0].metadata.namespace if controllers else "flexdriver"
+        )
     except DriverError as error:
         yield Finding(
             "error", "cluster", str(error), "to check only this machine: flexdriver doctor --machine"
         )
-        return
-    yield Finding("ok", "cluster", f"answers; nodes: {len(picture.nodes)}")
-    yield from cluster_findings(picture)
-    if picture.report:
-        yield from run_in_controller(api, CheckFailover())
-    controllers = picture.driver_pods.get("controller")
-    yield from permission_findings(api, controllers[0].metadata.namespace if controllers else "flexdriver")
 
 
 def _print(findings: list[Finding]) -> None:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import click
 
 from flexdriver.cli.common import cluster_api, json_option, plain, print_json, waiting
-from flexdriver.diagnosis.explain import look_up, obstacles, title
+from flexdriver.diagnosis.explain import Obstacle, look_up, obstacles, title
 from flexdriver.diagnosis.picture import take_picture
 from flexdriver.units import format_duration
 
@@ -29,14 +29,22 @@ def explain(reference: str, namespace: str | None, as_json: bool) -> None:
     subject = look_up(picture, reference, namespace or api.namespace)
     found = obstacles(picture, subject)
     if picture.silence:
-        click.echo(f"Warning: the storage was not asked: {picture.silence}", err=True)
+        click.echo(f"Warning: the storage was not asked: {plain(picture.silence)}", err=True)
     if as_json:
         print_json(found)
-    elif not found:
+    elif found:
+        click.echo("\n".join(map(_describe, found)))
+    else:
         click.echo(f"Nothing is wrong with the volumes of the {title(subject)}.")
-    for each in [] if as_json else found:
-        waited = max((datetime.now(UTC) - each.since).total_seconds(), 0) if each.since else 0
-        since = f" since {each.since:%Y-%m-%d %H:%M:%S %Z} ({format_duration(waited)})" if each.since else ""
-        click.echo(f"The {each.subject} is stuck at the step '{each.step}'{since}.")
-        click.echo(f"  Why: {plain(each.cause)}\n  Fix: {plain(each.remedy)}")
     raise SystemExit(bool(found))
+
+
+def _describe(obstacle: Obstacle) -> str:
+    since = ""
+    if obstacle.since:
+        waited = max((datetime.now(UTC) - obstacle.since).total_seconds(), 0)
+        since = f" since {obstacle.since:%Y-%m-%d %H:%M:%S %Z} ({format_duration(waited)})"
+    return (
+        f"The {obstacle.subject} is stuck at the step '{obstacle.step}'{since}.\n"
+        f"  Why: {plain(obstacle.cause)}\n  Fix: {plain(obstacle.remedy)}"
+    )

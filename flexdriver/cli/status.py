@@ -2,7 +2,7 @@
 
 import click
 
-from flexdriver.cli.common import cluster_api, json_option, print_json, print_table, waiting
+from flexdriver.cli.common import cluster_api, json_option, plain, print_json, print_table, waiting
 from flexdriver.diagnosis.picture import take_picture
 from flexdriver.diagnosis.status import StatusRow, status_rows
 
@@ -21,7 +21,7 @@ def status(as_json: bool) -> None:
     rows = status_rows(picture)
     errors = [each.error for each in picture.report.drivers.values()] if picture.report else [picture.silence]
     for error in filter(None, errors):
-        click.echo(f"Warning: holders are unknown: {error}", err=True)
+        click.echo(f"Warning: holders are unknown: {plain(error)}", err=True)
     if as_json:
         print_json(rows)
     else:

@@ -4,6 +4,7 @@ lightkube supplies the kubeconfig, TLS and authentication. Its typed layer is le
 preconditions on a delete and no deadline on a watch, and it keeps every field of every object.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, R
 from flexdriver.kube.objects import Object
 
 T = TypeVar("T", bound=Object)
+S = TypeVar("S", bound=Struct)
 
 TIMEOUT = 10
 WATCH_SECONDS = 30  # Also bounds how long a connection that died in silence goes unnoticed.
@@ -71,26 +73,20 @@ class Api:
         self, kubeconfig: Path | None = None, service_account: Path | None = None, context: str | None = None
     ) -> None:
         try:
-            if kubeconfig:
-                found = KubeConfig.from_file(kubeconfig)
-            elif service_account:
-                found = KubeConfig.from_service_account(service_account)
-            else:
-                found = KubeConfig.from_env()
-            config = found.get(context)
+            config = _kubeconfig(kubeconfig, service_account).get(context)
             assert config is not None
             self._http = Client(config, ConnectionParams(timeout=httpx2.Timeout(TIMEOUT)))
-        except (
-            YAMLError,
-            msgspec.ValidationError,
-            AttributeError,
-            TypeError,
-        ):  # Their text may quote a token.
-            raise InputError("the kubeconfig is malformed; check it with `kubectl config view`") from None
         except (ConfigError, KeyError, AssertionError) as error:
             raise InputError(
                 f"cannot reach Kubernetes: {error}; set KUBECONFIG or pass --kubeconfig"
             ) from None
+        except OSError as error:
+            raise InputError(
+                f"cannot read the kubeconfig, or a certificate or key that it names: {error}"
+            ) from None
+        except (YAMLError, ValueError, AttributeError, TypeError, httpx2.InvalidURL):
+            # Their text may quote a token.
+            raise InputError("the kubeconfig is malformed; check it with `kubectl config view`") from None
         self.namespace: str = config.namespace
 
     def get(self, kind: type[T], name: str, namespace: str = "") -> T | None:
@@ -109,9 +105,7 @@ class Api:
         page_type: Any = _Page[kind]  # type: ignore[valid-type]
         found: list[T] = []
         while True:
-            page = msgspec.json.decode(
-                self.request("GET", _path(kind, namespace), query=query), type=page_type
-            )
+            page = _decode(self.request("GET", _path(kind, namespace), query=query), page_type)
             found += page.items or []
             if not page.metadata.more:
                 return found, page.metadata.version
@@ -199,6 +193,18 @@ class Api:
         return reply.content
 
 
+def _kubeconfig(path: Path | None, service_account: Path | None) -> KubeConfig:
+    if path:
+        return KubeConfig.from_file(path)
+    if service_account:
+        return KubeConfig.from_service_account(service_account)
+    named = os.environ.get("KUBECONFIG", "").strip(":")
+    if ":" in named:
+        raise InputError("KUBECONFIG lists several files, and flexdriver reads one; pass --kubeconfig FILE")
+    # In a pod, from_env would ignore KUBECONFIG and choose the pod's own cluster. kubectl does not.
+    return KubeConfig.from_file(named) if named else KubeConfig.from_env()
+
+
 def _path(kind: type[Object], namespace: str, name: str = "") -> str:
     parts = ["apis" if "/" in kind.API else "api", kind.API]
     if namespace:
@@ -209,7 +215,7 @@ def _path(kind: type[Object], namespace: str, name: str = "") -> str:
     return "/" + "/".join(parts)
 
 
-def _decode(data: bytes, kind: type[T]) -> T:
+def _decode(data: bytes, kind: type[S]) -> S:
     with _translated():
         return msgspec.json.decode(data, type=kind)
 
