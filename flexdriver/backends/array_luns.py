@@ -109,6 +109,13 @@ def access_by(locator: Locator, context: Context) -> Access:
     return Access(locator, read_chap(context) if locator.says("chap") else None)
 
 
+def already_mapped(volume: Volume, host: Host, holders: Collection[Holder]) -> bool:
+    """Say whether host has the volume. Raise if only others have."""
+    if holders and all(holder.id != host.id for holder in holders):
+        raise held_elsewhere(volume, holders)
+    return bool(holders)
+
+
 def held_elsewhere(volume: Volume, holders: Collection[Holder]) -> RefusedError:
     names = " and ".join(holder.name for holder in holders)
     return RefusedError(f"the volume {volume.name} is mapped to {names}; detach it there first")

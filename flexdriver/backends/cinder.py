@@ -1,6 +1,5 @@
 """OpenStack Cinder, for Nova servers and for bare metal."""
 
-import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -9,11 +8,9 @@ from msgspec.structs import replace
 
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.cinder_api import (
-    ADOPTED,
-    ALIAS,
-    INSTALLATION,
     NAME,
     SOURCE,
+    UUID,
     Attachment,
     Cinder,
     Record,
@@ -23,17 +20,16 @@ from flexdriver.backends.cinder_api import (
     polls,
 )
 from flexdriver.backends.cinder_iscsi import IscsiAttacher
-from flexdriver.backends.cinder_nova import UUID, NovaAttacher
+from flexdriver.backends.cinder_names import VolumeNames
+from flexdriver.backends.cinder_nova import NovaAttacher
 from flexdriver.backends.cinder_records import Records
+from flexdriver.backends.cloud import ZONE_LABEL
 from flexdriver.backends.http import HttpSettings, path
 from flexdriver.backends.openstack_login import OpenStack
 from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
-from flexdriver.names import digest
 from flexdriver.units import GIB, Duration, round_up
-
-ZONE = "topology.kubernetes.io/zone"
 
 
 class CinderSettings(HttpSettings, frozen=True, kw_only=True):
@@ -65,6 +61,7 @@ class CinderBackend(Backend[CinderSettings]):
         self._cinder = Cinder(self._cloud)
         self._volumes = Records(self._cinder, "volume", context, wait, min(wait, self.settle_time))
         self._snapshots = Records(self._cinder, "snapshot", context, wait, min(wait, self.settle_time))
+        self._names = VolumeNames(self._cinder, self._volumes, context.installation)
         self._mapped: dict[str, str] = {}
         self._attacher: NovaAttacher | IscsiAttacher
         if settings.attach == "nova":
@@ -79,10 +76,7 @@ class CinderBackend(Backend[CinderSettings]):
     # Volumes
 
     def find(self, name: str) -> Volume:
-        record = self._volumes.find(name) or next(iter(self._aliased(name)), None)
-        if not record:
-            raise AbsentError(f"Cinder has no volume {name} of the installation {self.context.installation}")
-        return self._volume(record)
+        return self._volume(self._names.find(name))
 
     def volumes(self) -> list[Volume]:
         return [self._volume(record) for record in self._volumes.all()]
@@ -132,29 +126,10 @@ class CinderBackend(Backend[CinderSettings]):
         raise BusyError(f"the volume {record.label} has not grown yet; it is {record.status}. Try again")
 
     def adopt(self, reference: str, name: str) -> Volume:
-        record = self._look_up(reference)
-        tags = {INSTALLATION: self.context.installation, NAME: name}
-        if any(record.metadata.get(key, value) != value for key, value in tags.items()):
-            owner = record.metadata.get(INSTALLATION)
-            raise RefusedError(f"the volume {record.label} already belongs to the installation {owner}")
-        if (namesake := self._volumes.find(name)) and namesake.id != record.id:
-            raise RefusedError(
-                f"another volume, {namesake.id}, is already called {name}; choose another name"
-            )
-        self._cinder.tag(record.id, tags | {ADOPTED: "true"})
-        record.metadata |= tags
-        return self._volume(record)
+        return self._volume(self._names.adopt(reference, name))
 
     def alias(self, volume: Volume, name: str) -> None:
-        if (namesake := self._volumes.find(name)) and namesake.id != volume.id:
-            raise RefusedError(
-                f"the PV {name} names the volume {volume.name}, but a volume {name} exists too"
-            )
-        earlier = {record.id for record in self._aliased(name)}
-        for id in earlier - {volume.id}:
-            self._cinder.untag(id, _alias_key(name))
-        if volume.id not in earlier:
-            self._cinder.tag(volume.id, {_alias_key(name): name})
+        self._names.alias(volume, name)
 
     # Snapshots
 
@@ -269,24 +244,9 @@ class CinderBackend(Backend[CinderSettings]):
         states = [State.of(record, by_volume.get(record.id, [])) for record in self._volumes.all()]
         return list(zip(states, self._attacher.holders_of(states), strict=True))
 
-    def _aliased(self, name: str) -> list[Record]:
-        return self._volumes.search({_alias_key(name): name})
-
-    def _look_up(self, reference: str) -> Record:
-        if re.fullmatch(UUID, reference.lower()):
-            with suppress(AbsentError):
-                return self._cinder.get("volume", reference.lower())
-        found = self._cinder.named(reference)
-        if not found:
-            raise AbsentError(f"the project has no volume with the name or id {reference!r}")
-        if len(found) > 1:
-            ids = ", ".join(record.id for record in found)
-            raise InputError(f"several volumes are named {reference!r}; give one's id: {ids}")
-        return found[0]
-
     def _zone(self, new: NewVolume) -> str | None:
         chosen = new.parameters.get("availability")
-        needed = new.topology.get(ZONE) if self.settings.zones else None
+        needed = new.topology.get(ZONE_LABEL) if self.settings.zones else None
         if chosen and needed and chosen != needed:
             raise InputError(
                 f"the class asks for the zone {chosen} and the pod's node is in {needed}; "
@@ -300,15 +260,11 @@ class CinderBackend(Backend[CinderSettings]):
 
     def _volume(self, record: Record) -> Volume:
         zone = record.availability_zone if self.settings.zones else None
-        return Volume(record.metadata[NAME], record.id, record.size * GIB, {ZONE: zone} if zone else {})
+        return Volume(record.metadata[NAME], record.id, record.size * GIB, {ZONE_LABEL: zone} if zone else {})
 
 
 def _snapshot(record: Record) -> Snapshot:
     return Snapshot(record.metadata[NAME], record.id, record.metadata.get(SOURCE, ""), record.size * GIB)
-
-
-def _alias_key(name: str) -> str:
-    return ALIAS + digest(name, 16)
 
 
 def _gibibytes(size: int) -> int:

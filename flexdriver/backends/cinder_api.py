@@ -18,6 +18,8 @@ from flexdriver.redaction import conceal, redact
 POLL = 1.0
 """Seconds between two looks at something that is under way."""
 
+UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+
 # Metadata keys. They are stored on volumes, so they can never change.
 INSTALLATION = "flexdriver:installation"
 NAME = "flexdriver:name"

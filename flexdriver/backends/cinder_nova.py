@@ -10,6 +10,7 @@ from msgspec import Struct
 from flexdriver.backends.base import Access, Holder, Host, Node
 from flexdriver.backends.cinder_api import (
     SERVER,
+    UUID,
     Cinder,
     Record,
     State,
@@ -26,8 +27,6 @@ from flexdriver.backends.openstack_login import OpenStack
 from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError
 from flexdriver.locator import Locator
 from flexdriver.units import GIB
-
-UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 _SHUT_DOWN = 4  # Nova's power state.
 _HYPERVISOR_DOWN = (

@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from flexdriver.backends.array_listed import ListedArray
 from flexdriver.backends.array_luns import (
     ArraySettings,
-    LunNumbers,
     access_by,
+    already_mapped,
     check_target,
     held_elsewhere,
     not_held,
     portal,
     with_login,
 )
-from flexdriver.backends.array_names import Disk, Names
-from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Volume
+from flexdriver.backends.array_names import Disk
+from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Volume
 from flexdriver.backends.http import Http, Login, RejectedError, Reply, Token, path
 from flexdriver.backends.ibm_protection import ProtectedError, means_protected
 from flexdriver.errors import AbsentError, BusyError, InputError
@@ -25,7 +26,6 @@ from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.units import GIB, round_up
 
-_MAX_LABEL = 63
 _WHAT = "Spectrum Connect"
 
 
@@ -85,12 +85,13 @@ class _Mapping(Struct):
     lun_number: int
 
 
-class ConnectBackend(Backend[ConnectSettings]):
+class ConnectBackend(ListedArray[ConnectSettings]):
     """A machine has a host on each array, all of one name, so that name is a holder's id."""
 
     Settings = ConnectSettings
     parameters = frozenset({"service"})
     lacks = frozenset({"grow", "snapshot", "clone", "alias", "adopt"})
+    max_label = 63
 
     def __init__(self, context: Context, settings: ConnectSettings) -> None:
         super().__init__(context, settings)
@@ -101,16 +102,8 @@ class ConnectBackend(Backend[ConnectSettings]):
             context, url, ("username", "password"), self._log_in, prefix="Token ", keep_token=True
         )
         self._api = Http(_WHAT, url, settings, headers=headers, login=self._login)
-        self._names = Names(context, _MAX_LABEL)
-        self._luns = LunNumbers(context)
 
     # Volumes
-
-    def find(self, name: str) -> Volume:
-        return self._names.find(name, self._disks())
-
-    def volumes(self) -> list[Volume]:
-        return self._names.ours(self._disks())
 
     def create(self, new: NewVolume) -> Volume:
         self.check_parameters(new.parameters)
@@ -138,9 +131,6 @@ class ConnectBackend(Backend[ConnectSettings]):
             if reply.status == 404:
                 self._require(volume)  # A 404 alone does not prove that it is gone.
             reply.check()
-
-    def adopt(self, reference: str, name: str) -> Volume:
-        return self._names.adopt_by_table(reference, name, self._disks())
 
     # Hosts
 
@@ -177,11 +167,8 @@ class ConnectBackend(Backend[ConnectSettings]):
     def map(self, volume: Volume, host: Host) -> None:
         # Spectrum Connect admits a second host, and its choice of a LUN number races with itself.
         with self._luns.lock(volume), self._luns.lock(host):
-            holders = self.holders(volume)
-            if any(holder.id == host.id for holder in holders):
+            if already_mapped(volume, host, self.holders(volume)):
                 return
-            if holders:
-                raise held_elsewhere(volume, holders)
             body = {"volume_id": volume.id, "host_id": self._host_on(volume.details["array"], host).id}
             self._change("POST", "mappings", body).check()
 

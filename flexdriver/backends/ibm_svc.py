@@ -4,15 +4,23 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from flexdriver.backends import ibm_protection
-from flexdriver.backends.array_luns import LunNumbers, access_by, held_elsewhere, not_held, with_login
-from flexdriver.backends.array_names import Disk, Names
+from flexdriver.backends.array_luns import (
+    LunNumbers,
+    access_by,
+    already_mapped,
+    held_elsewhere,
+    not_held,
+    with_login,
+)
+from flexdriver.backends.array_names import Names
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.ibm_svc_api import NAME_EXISTS, NO_SUCH_OBJECT, SvcApi, tolerating
 from flexdriver.backends.ibm_svc_hosts import SvcHosts, SvcSettings
 from flexdriver.backends.ibm_svc_snapshots import SvcSnapshots
+from flexdriver.backends.ibm_svc_volumes import SvcVolumes
 from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
@@ -26,36 +34,6 @@ _PROVISIONING: dict[str, dict[str, bool]] = {
     "thin": {"thin": True},
     "compressed": {"compressed": True},
 }
-
-
-class _Volume(Struct):
-    name: str
-    capacity: int
-    uid: str = field(name="vdisk_UID")
-    status: str = ""
-    mdisk_grp_name: str = ""
-
-    @property
-    def disk(self) -> Disk:
-        return Disk(self.name, self.uid, self.capacity, self.uid)
-
-
-class _Mapping(Struct, kw_only=True):
-    """One for each I/O group through which a host sees a volume."""
-
-    uid: str = field(name="vdisk_UID")
-    lun: int = field(name="SCSI_id")
-    io_group: str = field(name="IO_group_id")
-    host_cluster_name: str = ""
-
-
-class _VolumeMapping(_Mapping):
-    name: str  # the volume's
-    host_name: str
-
-
-class _HostMapping(_Mapping):
-    name: str  # the host's
 
 
 class _Protection(Struct):
@@ -73,6 +51,7 @@ class SvcBackend(Backend[SvcSettings]):
     def __init__(self, context: Context, settings: SvcSettings) -> None:
         super().__init__(context, settings)
         self._api = SvcApi(context, settings.url, settings)
+        self._volumes = SvcVolumes(self._api, context)
         self._hosts = SvcHosts(self._api, context.name, settings)
         self._snapshots = SvcSnapshots(self._api)
         self._names = Names(context, _MAX_LABEL)
@@ -82,15 +61,15 @@ class SvcBackend(Backend[SvcSettings]):
 
     def find(self, name: str) -> Volume:
         if name in self.context.adopted:
-            return self._names.find(name, self._disks())
+            return self._names.find(name, self._volumes.disks())
         try:
             label = self._names.label(name)
         except InputError:  # No volume can have that name.
             return self._names.find(name, [])
-        return self._names.find(name, self._disks(filtervalue=f"name={label}"))
+        return self._names.find(name, self._volumes.disks(filtervalue=f"name={label}"))
 
     def volumes(self) -> list[Volume]:
-        return self._names.ours(row.disk for row in self._our_rows())
+        return self._names.ours(row.disk for row in self._volumes.our_rows())
 
     def create(self, new: NewVolume) -> Volume:
         flags = self._placement(new)
@@ -112,19 +91,19 @@ class SvcBackend(Backend[SvcSettings]):
         with suppress(AbsentError):
             if holders := self.holders(volume):
                 raise held_elsewhere(volume, holders)
-            self._api.run("rmvolume", self._disk(volume).label)
+            self._api.run("rmvolume", self._volumes.disk(volume).label)
 
     def grow(self, volume: Volume, size: int) -> Volume:
         # The command takes the increase, so two that overlap would both count.
         with self._luns.lock(volume):
-            disk = self._disk(volume)
+            disk = self._volumes.disk(volume)
             if disk.size < size:
                 self._api.run("expandvdisksize", disk.label, **_size(round_up(size, MIB) - disk.size))
-                disk = self._disk(volume)
+                disk = self._volumes.disk(volume)
         return disk.as_volume(volume.name)
 
     def adopt(self, reference: str, name: str) -> Volume:
-        disks = self._disks()
+        disks = self._volumes.disks()
         if not any(disk.is_called(reference) for disk in disks):
             with suppress(AbsentError):  # An earlier call has renamed it.
                 return self._names.find(name, disks)
@@ -146,7 +125,7 @@ class SvcBackend(Backend[SvcSettings]):
         return found
 
     def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
-        self._snapshots.take(self._names.label(name, kind="s"), self._disk(volume).label)
+        self._snapshots.take(self._names.label(name, kind="s"), self._volumes.disk(volume).label)
         for snapshot in self.snapshots():
             if snapshot.name == name:
                 return snapshot
@@ -163,43 +142,40 @@ class SvcBackend(Backend[SvcSettings]):
         return self._hosts.find(node)
 
     def holders(self, volume: Volume) -> list[Holder]:
-        return _holders([row.host_name for row in self._mappings(volume)])
+        return _holders([row.host_name for row in self._volumes.mappings(volume)])
 
     def all_holders(self) -> dict[str, list[Holder]]:
         names: dict[str, list[str]] = {}
-        for row in self._api.rows(_HostMapping, "lshostvdiskmap"):
+        for row in self._volumes.all_mappings():
             names.setdefault(row.uid, []).append(row.name)
         return {volume.name: _holders(names.get(volume.id, [])) for volume in self.volumes()}
 
     def held_by(self, host: Host) -> dict[str, Locator]:
         luns: dict[str, dict[str, int]] = {}
-        for row in self._api.rows(_HostMapping, "lshostvdiskmap", host.name):
+        for row in self._volumes.mappings_to(host):
             luns.setdefault(row.uid, {})[row.io_group] = row.lun
         ours = self.volumes() if luns else []
         return {each.name: self._locator(each, host, luns[each.id]) for each in ours if each.id in luns}
 
     def map(self, volume: Volume, host: Host) -> None:
         with self._luns.lock(host):
-            holders = self.holders(volume)
-            if any(holder.id == host.id for holder in holders):
+            if already_mapped(volume, host, self.holders(volume)):
                 return
-            if holders:
-                raise held_elsewhere(volume, holders)
             self._hosts.check_is_the_node(host)
-            taken = {row.lun for row in self._api.rows(_HostMapping, "lshostvdiskmap", host.name)}
+            taken = {row.lun for row in self._volumes.mappings_to(host)}
             # Without `force`, the array itself refuses a second host.
             lun = self._luns.choose(host, taken)
             self._api.run("mkvdiskhostmap", volume.details["label"], host=host.name, scsi=lun)
 
     def access(self, volume: Volume, host: Host) -> Access:
-        luns = {row.io_group: row.lun for row in self._mappings(volume) if row.host_name == host.id}
+        luns = {row.io_group: row.lun for row in self._volumes.mappings(volume) if row.host_name == host.id}
         if not luns:
             raise not_held(volume, host)
         return access_by(self._locator(volume, host, luns), self.context)
 
     def unmap(self, volume: Volume, host: Host) -> None:
         with self._luns.lock(host), suppress(AbsentError):
-            rows = [row for row in self._mappings(volume) if row.host_name == host.id]
+            rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
             if not rows:
                 return
             if cluster := rows[0].host_cluster_name:
@@ -217,7 +193,7 @@ class SvcBackend(Backend[SvcSettings]):
         system = self._api.one(_Protection, "lssystem")
         pools = {
             self.settings.pool,
-            *(row.mdisk_grp_name for row in self._our_rows() if self._names.name_of(row.disk)),
+            *(row.mdisk_grp_name for row in self._volumes.our_rows() if self._names.name_of(row.disk)),
         }
         for name in sorted(pools - {"", "many"}):
             pool = None
@@ -235,36 +211,6 @@ class SvcBackend(Backend[SvcSettings]):
                 )
                 findings.append(Finding("error", subject, message, ibm_protection.REMEDY))
         return findings
-
-    # The API
-
-    def _rows(self, **only: str) -> list[_Volume]:
-        return [
-            row for row in self._api.rows(_Volume, "lsvdisk", bytes=True, **only) if row.status != "deleting"
-        ]
-
-    def _our_rows(self) -> list[_Volume]:
-        """Return at least this installation's."""
-        if self.context.adopted:
-            return self._rows()
-        return self._rows(filtervalue=f"name=u_{self.context.installation}_*")
-
-    def _disks(self, **only: str) -> list[Disk]:
-        return [row.disk for row in self._rows(**only)]
-
-    def _disk(self, volume: Volume) -> Disk:
-        for disk in self._disks(filtervalue=f"vdisk_UID={volume.id}"):
-            if disk.id == volume.id:
-                return disk
-        raise AbsentError(f"the array no longer has the volume {volume.name}")
-
-    def _mappings(self, volume: Volume) -> list[_VolumeMapping]:
-        with tolerating(*NO_SUCH_OBJECT):
-            rows = self._api.rows(_VolumeMapping, "lsvdiskhostmap", volume.details["label"])
-            if all(row.uid == volume.id for row in rows):
-                return rows
-        # It may only have been renamed.
-        return self._api.rows(_VolumeMapping, "lsvdiskhostmap", self._disk(volume).label)
 
     def _locator(self, volume: Volume, host: Host, luns: dict[str, int]) -> Locator:
         ports = self._hosts.ports(host, luns)
@@ -295,7 +241,7 @@ class SvcBackend(Backend[SvcSettings]):
         if isinstance(source, Volume):  # The array clones snapshots only.
             label = self._names.label(name, kind="t")
             self._snapshots.remove(label)  # One that an interrupted call left may be of another volume.
-            self._snapshots.take(label, self._disk(source).label, retentionminutes=_SCAFFOLD_MINUTES)
+            self._snapshots.take(label, self._volumes.disk(source).label, retentionminutes=_SCAFFOLD_MINUTES)
         self._api.run("mkvolume", **flags, **self._snapshots.clone_flags(label))
 
 

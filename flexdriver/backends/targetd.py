@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from flexdriver.backends.array_listed import ListedArray
 from flexdriver.backends.array_luns import (
     ArraySettings,
-    LunNumbers,
     access_by,
+    already_mapped,
     check_target,
     held_elsewhere,
     not_held,
@@ -16,15 +17,14 @@ from flexdriver.backends.array_luns import (
     read_chap,
     with_login,
 )
-from flexdriver.backends.array_names import Disk, Names
-from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.array_names import Disk
+from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.targetd_api import NAME_EXISTS, NO_EXPORT, NO_VOLUME, TargetdApi
 from flexdriver.errors import AbsentError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.units import MIB, round_up
 
-_MAX_LABEL = 100
 _MAX_DEVICE_NAME = 120  # Device-mapper's 127, less room for LVM's suffixes.
 _EXTENT = 4 * MIB
 
@@ -65,23 +65,16 @@ class _Export(Struct):
         return Disk(self.vol_name, self.vol_uuid, self.vol_size)
 
 
-class TargetdBackend(Backend[TargetdSettings]):
+class TargetdBackend(ListedArray[TargetdSettings]):
     Settings = TargetdSettings
     lacks = frozenset({"alias", "adopt"})
+    max_label = 100
 
     def __init__(self, context: Context, settings: TargetdSettings) -> None:
         super().__init__(context, settings)
         self._api = TargetdApi(context, settings.url, settings)
-        self._names = Names(context, _MAX_LABEL)
-        self._luns = LunNumbers(context)
 
     # Volumes
-
-    def find(self, name: str) -> Volume:
-        return self._names.find(name, self._disks())
-
-    def volumes(self) -> list[Volume]:
-        return self._names.ours(self._disks())
 
     def create(self, new: NewVolume) -> Volume:
         self.check_parameters(new.parameters)
@@ -112,9 +105,6 @@ class TargetdBackend(Backend[TargetdSettings]):
                 )
                 disk = self._disk(volume)
         return disk.as_volume(volume.name)
-
-    def adopt(self, reference: str, name: str) -> Volume:
-        return self._names.adopt_by_table(reference, name, self._disks())
 
     # Snapshots: thin copies that are never exported.
 
@@ -168,11 +158,8 @@ class TargetdBackend(Backend[TargetdSettings]):
         # targetd would export it to a second initiator.
         with self._luns.lock(volume), self._luns.lock(host):
             exports = self._exports()
-            holders = {export.holder for export in self._exports_of(volume, exports)}
-            if any(holder.id == host.id for holder in holders):
+            if already_mapped(volume, host, {each.holder for each in self._exports_of(volume, exports)}):
                 return
-            if holders:
-                raise held_elsewhere(volume, holders)
             label = self._disk(volume).label
             lun = self._luns.choose(host, [export.lun for export in exports if export.holder.id == host.id])
             self._set_chap(host)

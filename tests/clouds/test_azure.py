@@ -44,7 +44,7 @@ def open_azure(tmp_path, cloud):
 
 
 @pytest.fixture
-def azure(open_azure):
+def backend(open_azure):
     return open_azure()
 
 
@@ -54,27 +54,16 @@ def vm(cloud):
 
 
 @pytest.fixture
-def host(azure, vm):
-    return azure.host(azure_node("node-a", vm))
+def host(backend, vm):
+    return backend.host(azure_node("node-a", vm))
 
 
-@pytest.fixture
-def volume(azure):
-    return azure.create(NewVolume("pv-a", GIB))
+def make_volumes(backend, count):
+    return at_once(backend.create, [NewVolume(f"pv-{number}", GIB) for number in range(count)])
 
 
-@pytest.fixture
-def attached(azure, volume, host):
-    azure.map(volume, host)
-    return volume
-
-
-def make_volumes(azure, count):
-    return at_once(azure.create, [NewVolume(f"pv-{number}", GIB) for number in range(count)])
-
-
-def lun_of(azure, volume, host):
-    return int(azure.access(volume, host).locator.one("lun"))
+def lun_of(backend, volume, host):
+    return int(backend.access(volume, host).locator.one("lun"))
 
 
 class TestConformance(Conformance):
@@ -104,8 +93,8 @@ class InCluster(KnownNodes):
         read()
 
 
-def test_ten_disks_reach_a_vm_in_two_operations_within_the_limits(open_azure, azure, cloud, vm):
-    names = [each.name for each in make_volumes(azure, 10)]
+def test_ten_disks_reach_a_vm_in_two_operations_within_the_limits(open_azure, backend, cloud, vm):
+    names = [each.name for each in make_volumes(backend, 10)]
     cloud.keeps_limits, cloud.delay = True, 0.5
     as_shipped = open_azure(poll_interval="1s", batch_window="1s")
     attacher = Attacher(as_shipped, InCluster(as_shipped, azure_node("node-a", vm)))
@@ -120,79 +109,79 @@ def test_ten_disks_reach_a_vm_in_two_operations_within_the_limits(open_azure, az
 
 
 def test_requests_that_come_during_an_operation_share_the_next(open_azure, cloud, vm, host):
-    azure = open_azure(batch_window="300ms")
-    first, *rest = make_volumes(azure, 6)
+    backend = open_azure(batch_window="300ms")
+    first, *rest = make_volumes(backend, 6)
     under_way, cloud.delay = threading.Event(), 1
     cloud.fail(lambda exchange: (exchange.send(exchange.apply()), under_way.set()), when="attachDetach")
 
     def attach(volume):
         assert volume is first or under_way.wait(60)
-        azure.map(volume, host)
+        backend.map(volume, host)
 
     assert at_once(attach, [first, *rest]) == [None] * 6
     assert (len(vm.luns), vm.spent["update"], cloud.preempted) == (6, 2, 0)
 
 
-def test_the_operation_of_a_controller_that_died_is_awaited(open_azure, azure, cloud, vm, host):
-    first, second = make_volumes(azure, 2)
+def test_the_operation_of_a_controller_that_died_is_awaited(open_azure, backend, cloud, vm, host):
+    first, second = make_volumes(backend, 2)
     cloud.delay = 0.5
     cloud.fail(status(503), when="/operations/", times=math.inf)
     at_once(lambda volume: open_azure(operation_timeout="20ms").map(volume, host), [first])
     cloud.heal()
-    assert [each.id for each in azure.holders(first)] == [host.id]
-    azure.map(second, host)
+    assert [each.id for each in backend.holders(first)] == [host.id]
+    backend.map(second, host)
     assert (list(vm.disk_states.values()), cloud.preempted) == (["succeeded"] * 2, 0)
 
 
-def test_too_many_disks_fail_only_the_excess(open_azure, azure, vm, host):
+def test_too_many_disks_fail_only_the_excess(open_azure, backend, vm, host):
     vm.limit, patient = 3, open_azure(batch_window="300ms")
-    results = at_once(lambda volume: patient.map(volume, host), make_volumes(azure, 5))
+    results = at_once(lambda volume: patient.map(volume, host), make_volumes(backend, 5))
     assert ["too many disks" in str(each) for each in filter(None, results)] == [True, True]
     assert len(vm.luns) == 3
 
 
-def test_one_bad_disk_does_not_fail_its_batch(open_azure, azure, vm, host):
-    ultra = azure.create(NewVolume("ultra", GIB, {"skuName": "UltraSSD_LRS"}))
-    far = azure.create(NewVolume("far", GIB, {"zone": "westeurope-2"}))
+def test_one_bad_disk_does_not_fail_its_batch(open_azure, backend, vm, host):
+    ultra = backend.create(NewVolume("ultra", GIB, {"skuName": "UltraSSD_LRS"}))
+    far = backend.create(NewVolume("far", GIB, {"zone": "westeurope-2"}))
     patient = open_azure(batch_window="300ms")
-    results = at_once(lambda volume: patient.map(volume, host), [ultra, far, *make_volumes(azure, 2)])
+    results = at_once(lambda volume: patient.map(volume, host), [ultra, far, *make_volumes(backend, 2)])
     assert "ultraSSDEnabled" in str(results[0])
     assert "far is in zone 2 and node-a is in zone 1" in str(results[1])
     assert (results[2:], len(vm.luns), patient.holders(ultra)) == ([None, None], 2, [])
 
 
-def test_a_freed_lun_is_not_the_next(open_azure, azure, attached, host):
-    seen = [lun_of(azure, attached, host)]
+def test_a_freed_lun_is_not_the_next(open_azure, backend, attached, host):
+    seen = [lun_of(backend, attached, host)]
     for _ in range(2):
         restarted = open_azure()
         restarted.unmap(attached, host)
         restarted.map(attached, host)
-        seen.append(lun_of(azure, attached, host))
+        seen.append(lun_of(backend, attached, host))
     assert seen == [0, 1, 2]
 
 
 # Refusals that no retry mends
 
 
-def test_a_vm_with_unmanaged_disks_is_refused_at_once(azure, cloud, volume):
+def test_a_vm_with_unmanaged_disks_is_refused_at_once(backend, cloud, volume):
     vm = cloud.add_vm("old", unmanaged=True)
     with pytest.raises(RefusedError, match="az vm convert"):
-        azure.map(volume, azure.host(azure_node("old", vm)))
+        backend.map(volume, backend.host(azure_node("old", vm)))
     assert vm.spent["update"] == 0
 
 
-def test_an_unregistered_provider_is_refused_at_once(azure, cloud):
+def test_an_unregistered_provider_is_refused_at_once(backend, cloud):
     cloud.registered = False
     with pytest.raises(RefusedError, match=r"az provider register --namespace Microsoft\.Compute"):
-        azure.create(NewVolume("pv-a", GIB))
+        backend.create(NewVolume("pv-a", GIB))
     assert (cloud.count("PUT"), cloud.count("register")) == (1, 0)
 
 
-def test_a_disk_that_was_made_shared_admits_no_second_writer(azure, cloud, attached):
+def test_a_disk_that_was_made_shared_admits_no_second_writer(backend, cloud, attached):
     cloud.resources[attached.id]["properties"]["maxShares"] = 2
     with pytest.raises(RefusedError, match="attached to node-a"):
-        azure.map(attached, azure.host(azure_node("b", cloud.add_vm("b"))))
-    assert "shared" in azure.check()[0].message
+        backend.map(attached, backend.host(azure_node("b", cloud.add_vm("b"))))
+    assert "shared" in backend.check()[0].message
 
 
 # Bad answers
@@ -213,83 +202,83 @@ def test_a_disk_that_was_made_shared_admits_no_second_writer(azure, cloud, attac
     ],
     ids=["throttled", "500", "expired", "forbidden", "no-group", "error-in-200", "hollow", "404", "html"],
 )
-def test_a_bad_answer_is_never_detached_deleted_or_off(azure, cloud, attached, host, fault):
+def test_a_bad_answer_is_never_detached_deleted_or_off(backend, cloud, attached, host, fault):
     cloud.fail(fault, when="/subscriptions/", times=math.inf)
     for call in (
-        lambda: azure.find("pv-a"),
-        lambda: azure.holders(attached),
-        lambda: azure.held_by(host),
-        lambda: azure.unmap(attached, host),
-        lambda: azure.delete(attached),
-        lambda: azure.is_off(host),
+        lambda: backend.find("pv-a"),
+        lambda: backend.holders(attached),
+        lambda: backend.held_by(host),
+        lambda: backend.unmap(attached, host),
+        lambda: backend.delete(attached),
+        lambda: backend.is_off(host),
     ):
         with pytest.raises(DriverError) as failure:
             call()
         assert not isinstance(failure.value, AbsentError)
 
 
-def test_throttling_is_waited_out_and_then_explained(azure, cloud, volume, vm, host):
+def test_throttling_is_waited_out_and_then_explained(backend, cloud, volume, vm, host):
     cloud.fail(error(429, "OperationNotAllowed"), when="attachDetach", times=2)
     cloud.fail(error(429, "OperationNotAllowed"), when="/operations/", times=9)
-    azure.map(volume, host)
+    backend.map(volume, host)
     assert (len(vm.luns), vm.spent["update"]) == (1, 1)
     cloud.fail(status(429, None, {"Retry-After": 600}), times=math.inf)
     with pytest.raises(ThrottledError, match="rate limit"):
-        azure.find("pv-a")
+        backend.find("pv-a")
 
 
-def test_a_list_whose_later_page_fails_is_not_shorter(azure, cloud):
-    make_volumes(azure, 2)
+def test_a_list_whose_later_page_fails_is_not_shorter(backend, cloud):
+    make_volumes(backend, 2)
     cloud.page_size = 1
-    assert len(azure.volumes()) == 2
+    assert len(backend.volumes()) == 2
     cloud.fail(error(404, "NotFound"), when=lambda request: request.query.get("$skiptoken") == "2")
     with pytest.raises(DriverError):
-        azure.volumes()
+        backend.volumes()
 
 
-def test_a_list_that_lags_hides_no_disk_that_the_vm_holds(azure, cloud, attached, host):
+def test_a_list_that_lags_hides_no_disk_that_the_vm_holds(backend, cloud, attached, host):
     cloud.fail(status(200, {"value": []}), when="/disks ", times=math.inf)
-    assert azure.find("pv-a") == attached
-    assert list(azure.held_by(host)) == ["pv-a"]
+    assert backend.find("pv-a") == attached
+    assert list(backend.held_by(host)) == ["pv-a"]
 
 
-def test_a_lost_answer_starts_no_second_operation(azure, cloud, volume, vm, host):
+def test_a_lost_answer_starts_no_second_operation(backend, cloud, volume, vm, host):
     cloud.fail(drop_after(), when="attachDetach")
-    at_once(lambda _: azure.map(volume, host), [1])
-    assert [each.id for each in azure.holders(volume)] == [host.id]
-    azure.map(volume, host)
-    assert (vm.spent["update"], lun_of(azure, volume, host)) == (1, 0)
+    at_once(lambda _: backend.map(volume, host), [1])
+    assert [each.id for each in backend.holders(volume)] == [host.id]
+    backend.map(volume, host)
+    assert (vm.spent["update"], lun_of(backend, volume, host)) == (1, 0)
 
 
 @pytest.mark.parametrize("status_header", [True, False], ids=["async-operation", "location"])
-def test_failures_inside_operations(azure, cloud, vm, host, status_header):
+def test_failures_inside_operations(backend, cloud, vm, host, status_header):
     def fails(call, *arguments):
         cloud.failures = [("StorageFailure", "it broke half-way")]
         with pytest.raises(DriverError, match="StorageFailure: it broke half-way"):
             call(*arguments)
 
     cloud.status_header = status_header
-    fails(azure.create, NewVolume("pv-a", GIB))
+    fails(backend.create, NewVolume("pv-a", GIB))
     assert not cloud.resources
-    volume = azure.create(NewVolume("pv-a", GIB))
-    fails(azure.create_snapshot, volume, "snap-a")
-    fails(azure.delete, volume)
-    assert (azure.volumes(), azure.snapshots()) == ([volume], [])
-    fails(azure.map, volume, host)
+    volume = backend.create(NewVolume("pv-a", GIB))
+    fails(backend.create_snapshot, volume, "snap-a")
+    fails(backend.delete, volume)
+    assert (backend.volumes(), backend.snapshots()) == ([volume], [])
+    fails(backend.map, volume, host)
     with pytest.raises(BusyError, match="is failed"):
-        azure.access(volume, host)
-    azure.map(volume, host)
+        backend.access(volume, host)
+    backend.map(volume, host)
     assert list(vm.disk_states.values()) == ["succeeded"]
 
 
 @pytest.mark.parametrize("status_header", [True, False], ids=["async-operation", "location"])
-def test_an_update_is_awaited_and_its_failure_reported(open_azure, azure, cloud, volume, status_header):
+def test_an_update_is_awaited_and_its_failure_reported(open_azure, backend, cloud, volume, status_header):
     """An update's Location is the disk itself, which answers 200 all along."""
     cloud.status_header, cloud.delay = status_header, 0.2
-    assert azure.adopt(cloud.add_disk("old"), "pv-b").name == "pv-b"
+    assert backend.adopt(cloud.add_disk("old"), "pv-b").name == "pv-b"
     cloud.delay, cloud.failures = 0, [("StorageFailure", "it broke half-way")] * 2
     with pytest.raises(RefusedError, match=r"PATCH disks/.* failed"):
-        azure.alias(volume, "data")
+        backend.alias(volume, "data")
     with pytest.raises(RefusedError, match=r"PATCH disks/.* failed"):
         open_azure(operation_timeout="2s").grow(volume, 2 * GIB)
 
@@ -304,42 +293,42 @@ def test_a_creation_that_was_cancelled_is_not_awaited(open_azure, cloud, volume)
 
 
 def test_a_failed_detach_is_no_fence_whatever_the_disk_says(open_azure, cloud, attached, vm, host):
-    azure = open_azure(force_detach=False)
+    backend = open_azure(force_detach=False)
     cloud.failures = [("DiskDetachFailed", "the host did not answer")]
     del cloud.resources[attached.id]["managedBy"]
     with pytest.raises(DriverError, match=r"may still write.*did not answer"):
-        azure.unmap(attached, host)
-    assert ([each.id for each in azure.holders(attached)], cloud.count("ForceDetach")) == ([host.id], 0)
+        backend.unmap(attached, host)
+    assert ([each.id for each in backend.holders(attached)], cloud.count("ForceDetach")) == ([host.id], 0)
     vm.data_disks.clear()  # As an admin would.
-    assert azure.holders(attached) == []
+    assert backend.holders(attached) == []
 
 
 def test_a_disk_that_still_names_its_deleted_vm_is_not_detached(open_azure, cloud, attached, host):
-    azure = open_azure(operation_timeout="200ms")
+    backend = open_azure(operation_timeout="200ms")
     cloud.vms.clear()
     with pytest.raises(BusyError, match="may still write"):
-        azure.unmap(attached, host)
+        backend.unmap(attached, host)
     del cloud.resources[attached.id]["managedBy"]
-    azure.unmap(attached, host)
-    assert azure.is_off(host)
+    backend.unmap(attached, host)
+    assert backend.is_off(host)
 
 
-def test_force_comes_only_after_an_ordinary_detach(open_azure, azure, cloud, attached, vm, host):
+def test_force_comes_only_after_an_ordinary_detach(open_azure, backend, cloud, attached, vm, host):
     vm.detach_needs, cloud.delay = "force", 0
     open_azure(operation_timeout="200ms").unmap(attached, host)
     detaches = ["ForceDetach" in str(each) for each in cloud.requests if "dataDisksToDetach" in str(each)]
-    assert (detaches, azure.holders(attached)) == ([False, True], [])
+    assert (detaches, backend.holders(attached)) == ([False, True], [])
 
 
-def test_a_detach_that_hangs_is_no_fence_until_the_vm_is_off(open_azure, azure, cloud, attached, vm, host):
+def test_a_detach_that_hangs_is_no_fence_until_the_vm_is_off(open_azure, backend, cloud, attached, vm, host):
     vm.detach_needs = "stop"
     with pytest.raises(BusyError, match="may still write"):
         open_azure(operation_timeout="100ms").unmap(attached, host)
-    assert [each.id for each in azure.holders(attached)] == [host.id]
-    azure.power_off(host)
+    assert [each.id for each in backend.holders(attached)] == [host.id]
+    backend.power_off(host)
     assert next(each for each in cloud.requests if "powerOff" in each.path).query["skipShutdown"] == "true"
-    azure.unmap(attached, host)
-    assert azure.holders(attached) == []
+    backend.unmap(attached, host)
+    assert backend.holders(attached) == []
 
 
 @pytest.mark.parametrize(
@@ -354,42 +343,42 @@ def test_a_detach_that_hangs_is_no_fence_until_the_vm_is_off(open_azure, azure, 
         (["PowerState/deallocated"], True),
     ],
 )
-def test_only_a_stopped_vm_is_off(azure, vm, host, statuses, is_off):
+def test_only_a_stopped_vm_is_off(backend, vm, host, statuses, is_off):
     vm.statuses = statuses
-    assert azure.is_off(host) == is_off
+    assert backend.is_off(host) == is_off
 
 
-def test_nodes_without_a_provider_id(azure, vm, host):
-    assert azure.host(Node("node-a")).id == azure.host(Node("node-a")).id == host.id
+def test_nodes_without_a_provider_id(backend, vm, host):
+    assert backend.host(Node("node-a")).id == backend.host(Node("node-a")).id == host.id
     assert vm.spent["read"] == 1
     with pytest.raises(AbsentError, match="providerID"):
-        azure.host(Node("worker"))
+        backend.host(Node("worker"))
     with pytest.raises(InputError, match="not an Azure VM"):
-        azure.host(Node("worker", provider_id=f"azure://{vm.id}/../../disks/a"))
+        backend.host(Node("worker", provider_id=f"azure://{vm.id}/../../disks/a"))
 
 
 # Logins
 
 
-def test_an_expired_token_is_renewed_and_an_expired_secret_explained(tmp_path, azure, cloud, volume):
+def test_an_expired_token_is_renewed_and_an_expired_secret_explained(tmp_path, backend, cloud, volume):
     cloud.forget_logins()
-    assert azure.find("pv-a") == volume
+    assert backend.find("pv-a") == volume
     cloud.secret = "the~next~secret"
     cloud.forget_logins()
     for _ in range(3):
         with pytest.raises(RefusedError, match=r"secret keys are expired.*credentials\.toml") as refusal:
-            azure.find("pv-a")
+            backend.find("pv-a")
     assert (cloud.count("/token"), LOGIN["client_secret"] in str(refusal.value)) == (3, False)
     write_credentials(tmp_path, {**LOGIN, "client_secret": cloud.secret})
-    assert azure.find("pv-a") == volume
+    assert backend.find("pv-a") == volume
 
 
-def test_a_login_service_that_is_down_is_not_a_wrong_secret(azure, cloud):
+def test_a_login_service_that_is_down_is_not_a_wrong_secret(backend, cloud):
     cloud.fail(html(404), times=math.inf)
     with pytest.raises(DriverError):
-        azure.volumes()
+        backend.volumes()
     cloud.heal()
-    assert azure.volumes() == []
+    assert backend.volumes() == []
 
 
 def test_without_credentials_a_managed_identity_is_used(open_azure, cloud, monkeypatch, volume):
@@ -399,10 +388,10 @@ def test_without_credentials_a_managed_identity_is_used(open_azure, cloud, monke
     assert cloud.count("GET /identity") == 1
 
 
-def test_a_missing_library_names_the_extra(azure, monkeypatch):
+def test_a_missing_library_names_the_extra(backend, monkeypatch):
     monkeypatch.setitem(sys.modules, "azure.identity", None)
     with pytest.raises(InputError, match=r"flexdriver\[azure\]"):
-        azure.volumes()
+        backend.volumes()
 
 
 # Making disks
@@ -417,14 +406,14 @@ def test_a_missing_library_names_the_extra(azure, monkeypatch):
         ({"skuName": "Premium_ZRS"}, "westeurope-2", None),
     ],
 )
-def test_zones(azure, parameters, label, zone):
-    made = azure.create(NewVolume("pv-a", GIB, parameters, {ZONE_LABEL: label} if label else {}))
+def test_zones(backend, parameters, label, zone):
+    made = backend.create(NewVolume("pv-a", GIB, parameters, {ZONE_LABEL: label} if label else {}))
     assert made.topology.get(ZONE_LABEL) == zone
 
 
-def test_a_region_under_its_display_name_gives_the_nodes_label(azure, cloud, volume):
+def test_a_region_under_its_display_name_gives_the_nodes_label(backend, cloud, volume):
     cloud.resources[volume.id]["location"] = "West Europe"
-    assert azure.find("pv-a").topology == {ZONE_LABEL: "westeurope-1"}
+    assert backend.find("pv-a").topology == {ZONE_LABEL: "westeurope-1"}
 
 
 @pytest.mark.parametrize(
@@ -437,50 +426,50 @@ def test_a_region_under_its_display_name_gives_the_nodes_label(azure, cloud, vol
         ({}, 2**50, "diskSizeGB"),
     ],
 )
-def test_a_bad_request_makes_nothing(azure, cloud, parameters, size, cause):
+def test_a_bad_request_makes_nothing(backend, cloud, parameters, size, cause):
     with pytest.raises(DriverError, match=cause):
-        azure.create(NewVolume("pv-a", size, parameters))
+        backend.create(NewVolume("pv-a", size, parameters))
     assert not cloud.resources
 
 
-def test_names_that_azure_would_confuse_stay_apart(azure):
-    assert len({azure.create(NewVolume(name, GIB)).id for name in ("db.1", "db-1", "DB-1")}) == 3
+def test_names_that_azure_would_confuse_stay_apart(backend):
+    assert len({backend.create(NewVolume(name, GIB)).id for name in ("db.1", "db-1", "DB-1")}) == 3
 
 
-def test_a_disk_that_lost_its_tags_is_not_overwritten(azure, cloud, volume):
+def test_a_disk_that_lost_its_tags_is_not_overwritten(backend, cloud, volume):
     cloud.resources[volume.id]["tags"] = {}
     with pytest.raises(RefusedError, match="without the tags"):
-        azure.create(NewVolume("pv-a", GIB))
+        backend.create(NewVolume("pv-a", GIB))
 
 
-def test_a_snapshot_is_usable_only_when_it_is_copied(open_azure, azure, cloud, volume):
-    snapshot = azure.create_snapshot(volume, "snap-a")
+def test_a_snapshot_is_usable_only_when_it_is_copied(open_azure, backend, cloud, volume):
+    snapshot = backend.create_snapshot(volume, "snap-a")
     cloud.resources[snapshot.id]["properties"]["completionPercent"] = 40.5
     with pytest.raises(BusyError, match="still being made"):
         open_azure(operation_timeout="50ms").create_snapshot(volume, "snap-a")
 
 
-def test_adoption_and_aliases_keep_other_tags(tmp_path, azure, cloud, volume):
+def test_adoption_and_aliases_keep_other_tags(tmp_path, backend, cloud, volume):
     id = cloud.add_disk("Old", tags={"team": "db"})
     with pytest.raises(RefusedError, match="already a volume pv-a"):
-        azure.adopt("old", "pv-a")
+        backend.adopt("old", "pv-a")
     with pytest.raises(RefusedError, match="installation 'one'"):
         make_backend(tmp_path, azure_table(tmp_path, cloud), "two").adopt(volume.id, "pv-a")
     with pytest.raises(RefusedError, match="maxShares"):
-        azure.adopt(cloud.add_disk("shared", maxShares=2), "pv-b")
+        backend.adopt(cloud.add_disk("shared", maxShares=2), "pv-b")
     with pytest.raises(InputError, match="move the disk"):
-        azure.adopt(id.replace("Cluster-Disks", "other"), "pv-b")
-    adopted = azure.adopt(id, "pv-b")
+        backend.adopt(id.replace("Cluster-Disks", "other"), "pv-b")
+    adopted = backend.adopt(id, "pv-b")
     for target, name in (adopted, "data"), (adopted, "logs"), (volume, "data"):
-        azure.alias(target, name)
-    assert (azure.find("data"), azure.find("logs")) == (volume, adopted)
-    assert azure.create(NewVolume("pv-b", GIB)) == adopted
+        backend.alias(target, name)
+    assert (backend.find("data"), backend.find("logs")) == (volume, adopted)
+    assert backend.create(NewVolume("pv-b", GIB)) == adopted
     assert cloud.resources[adopted.id]["tags"]["team"] == "db"
 
 
 @pytest.mark.parametrize("scale_set", [None, "pool"])
-def test_all_traffic_has_the_shapes_of_the_specification(azure, cloud, scale_set, monkeypatch):
-    host = azure.host(azure_node("node-a", cloud.add_vm("3", scale_set=scale_set)))
+def test_all_traffic_has_the_shapes_of_the_specification(backend, cloud, scale_set, monkeypatch):
+    host = backend.host(azure_node("node-a", cloud.add_vm("3", scale_set=scale_set)))
     respond, traffic = cloud.respond, []
 
     def record(request):
@@ -497,14 +486,14 @@ def test_all_traffic_has_the_shapes_of_the_specification(azure, cloud, scale_set
         "throughput": "200",
         "diskEncryptionSetID": "set",
     }
-    volume = azure.create(NewVolume("pv-a", GIB, parameters))
-    azure.create(NewVolume("pv-b", GIB, source=azure.create_snapshot(volume, "snap-a")))
-    azure.map(azure.grow(volume, 2 * GIB), host)
-    azure.alias(volume, "data")
-    azure.power_off(host)
-    azure.unmap(volume, host)
-    azure.delete_snapshot(*azure.snapshots())
-    azure.delete(volume)
+    volume = backend.create(NewVolume("pv-a", GIB, parameters))
+    backend.create(NewVolume("pv-b", GIB, source=backend.create_snapshot(volume, "snap-a")))
+    backend.map(backend.grow(volume, 2 * GIB), host)
+    backend.alias(volume, "data")
+    backend.power_off(host)
+    backend.unmap(volume, host)
+    backend.delete_snapshot(*backend.snapshots())
+    backend.delete(volume)
 
     seen = set()
     for request, code, body, headers in traffic:

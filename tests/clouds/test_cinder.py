@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flexdriver.backends.base import NewVolume
-from flexdriver.backends.cinder import ZONE, CinderBackend
+from flexdriver.backends.cinder import CinderBackend
+from flexdriver.backends.cloud import ZONE_LABEL
 from flexdriver.errors import (
     AbsentError,
     BusyError,
@@ -328,7 +329,7 @@ def test_a_slow_create_is_resumed(lab):
         (NewVolume("pv-a", GIB, {"type": "gold"}), "type with name gold"),
         (NewVolume("pv-a", GIB, {"availability": "moon"}), "'moon' is invalid"),
         (NewVolume("pv-a", GIB, {"iops": "9"}), "unknown parameter 'iops'"),
-        (NewVolume("pv-a", GIB, {"availability": "nova"}, {ZONE: "west"}), "pod's node is in west"),
+        (NewVolume("pv-a", GIB, {"availability": "nova"}, {ZONE_LABEL: "west"}), "pod's node is in west"),
     ],
 )
 def test_a_bad_request_names_its_cause(lab, new, message):
@@ -339,11 +340,11 @@ def test_a_bad_request_names_its_cause(lab, new, message):
 
 def test_zones(lab):
     lab.cinder.zones = ["east", "west"]
-    assert lab.create("anywhere", topology={ZONE: "west"}).topology == {}
+    assert lab.create("anywhere", topology={ZONE_LABEL: "west"}).topology == {}
     assert "zones = true" in lab.backend.check()[0].remedy
     lab.backend = lab.open(zones=True)
-    west = lab.create(topology={ZONE: "west"})
-    assert west.topology == lab.create("clone", source=west).topology == {ZONE: "west"}
+    west = lab.create(topology={ZONE_LABEL: "west"})
+    assert west.topology == lab.create("clone", source=west).topology == {ZONE_LABEL: "west"}
     assert lab.backend.check() == []
 
 

@@ -43,28 +43,17 @@ def open_ebs(tmp_path, cloud):
 
 
 @pytest.fixture
-def ebs(open_ebs):
+def backend(open_ebs):
     return open_ebs()
 
 
 @pytest.fixture
-def host(ebs, cloud):
-    return ebs.host(ebs_node("node-a", cloud.add_instance("ip-10-0-0-1")))
+def host(backend, cloud):
+    return backend.host(ebs_node("node-a", cloud.add_instance("ip-10-0-0-1")))
 
 
-@pytest.fixture
-def volume(ebs):
-    return ebs.create(NewVolume("pv-a", GIB))
-
-
-@pytest.fixture
-def attached(ebs, volume, host):
-    ebs.map(volume, host)
-    return volume
-
-
-def device_of(ebs, volume, host):
-    return ebs.access(volume, host).locator.one("device")
+def device_of(backend, volume, host):
+    return backend.access(volume, host).locator.one("device")
 
 
 class TestConformance(Conformance):
@@ -100,15 +89,15 @@ class TestConformance(Conformance):
     ],
     ids=["throttled", "500", "expired", "forbidden", "error-in-200", "hollow", "cut", "empty", "html", "404"],
 )
-def test_a_bad_answer_is_never_detached_or_deleted(ebs, cloud, attached, host, fault):
+def test_a_bad_answer_is_never_detached_or_deleted(backend, cloud, attached, host, fault):
     cloud.fail(fault, times=math.inf)
     for call in (
-        lambda: ebs.find("pv-a"),
-        lambda: ebs.holders(attached),
-        lambda: ebs.held_by(host),
-        lambda: ebs.unmap(attached, host),
-        lambda: ebs.delete(attached),
-        lambda: ebs.is_off(host),
+        lambda: backend.find("pv-a"),
+        lambda: backend.holders(attached),
+        lambda: backend.held_by(host),
+        lambda: backend.unmap(attached, host),
+        lambda: backend.delete(attached),
+        lambda: backend.is_off(host),
     ):
         with pytest.raises(DriverError) as failure:
             call()
@@ -116,17 +105,17 @@ def test_a_bad_answer_is_never_detached_or_deleted(ebs, cloud, attached, host, f
         assert KEYS["secret_access_key"] not in str(failure.value)
 
 
-def test_an_empty_list_for_an_id_is_not_a_deletion(ebs, cloud, attached):
+def test_an_empty_list_for_an_id_is_not_a_deletion(backend, cloud, attached):
     cloud.fail(status(200, b"<DescribeVolumesResponse><volumeSet/></DescribeVolumesResponse>"))
     with pytest.raises(UnreachableError, match="neither described"):
-        ebs.holders(attached)
+        backend.holders(attached)
 
 
-def test_a_failure_inside_a_200_is_not_a_deletion(ebs, cloud, volume):
+def test_a_failure_inside_a_200_is_not_a_deletion(backend, cloud, volume):
     cloud.fail(status(200, refusal("InternalError", "no").body), when="DeleteVolume", times=math.inf)
     with pytest.raises(UnreachableError):
-        ebs.delete(volume)
-    assert ebs.find("pv-a") == volume
+        backend.delete(volume)
+    assert backend.find("pv-a") == volume
 
 
 def test_throttling_is_waited_out_and_then_explained(open_ebs, cloud, volume):
@@ -137,30 +126,30 @@ def test_throttling_is_waited_out_and_then_explained(open_ebs, cloud, volume):
         open_ebs().find("pv-a")
 
 
-def test_a_list_whose_later_page_fails_is_not_shorter(ebs, cloud, volume):
-    ebs.create(NewVolume("pv-b", GIB))
+def test_a_list_whose_later_page_fails_is_not_shorter(backend, cloud, volume):
+    backend.create(NewVolume("pv-b", GIB))
     cloud.page_size = 1
-    assert len(ebs.volumes()) == 2
+    assert len(backend.volumes()) == 2
     cloud.fail(status(500), when="NextToken=2", times=math.inf)
     with pytest.raises(UnreachableError):
-        ebs.volumes()
+        backend.volumes()
 
 
-def test_expired_keys_are_explained_and_new_ones_need_no_restart(tmp_path, ebs, cloud, volume):
+def test_expired_keys_are_explained_and_new_ones_need_no_restart(tmp_path, backend, cloud, volume):
     cloud.keys = {"AKIDNEW"}
     with pytest.raises(RefusedError, match=r"AuthFailure.*credentials\.toml"):
-        ebs.find("pv-a")
+        backend.find("pv-a")
     write_credentials(tmp_path, {**KEYS, "access_key_id": "AKIDNEW"})
-    assert ebs.find("pv-a") == volume
+    assert backend.find("pv-a") == volume
 
 
 def test_without_credentials_in_the_config_botocore_finds_its_own(open_ebs, monkeypatch, volume):
-    ebs = open_ebs(credentials_file=None)
+    backend = open_ebs(credentials_file=None)
     with pytest.raises(RefusedError, match="no AWS credentials"):
-        ebs.find("pv-a")
+        backend.find("pv-a")
     for key, value in KEYS.items():
         monkeypatch.setenv(f"AWS_{key.upper()}", value)
-    assert ebs.find("pv-a") == volume
+    assert backend.find("pv-a") == volume
 
 
 def test_a_missing_library_names_the_extra(open_ebs, monkeypatch):
@@ -173,18 +162,18 @@ def test_a_missing_library_names_the_extra(open_ebs, monkeypatch):
 
 
 def test_reads_do_not_fall_behind_changes(open_ebs, cloud, host):
-    ebs, cloud.lag = open_ebs(read_lag="30s"), 0.15
-    volume = ebs.create(NewVolume("pv-a", GIB))
-    assert ebs.find("pv-a") == volume
-    ebs.alias(volume, "data")
-    assert ebs.find("data") == volume
-    ebs.map(volume, host)
-    assert list(ebs.held_by(host)) == ["pv-a"]
-    assert ebs.grow(volume, 2 * GIB).size == 2 * GIB
-    ebs.unmap(volume, host)
-    assert ebs.holders(volume) == []
-    ebs.delete(volume)
-    assert ebs.volumes() == []
+    backend, cloud.lag = open_ebs(read_lag="30s"), 0.15
+    volume = backend.create(NewVolume("pv-a", GIB))
+    assert backend.find("pv-a") == volume
+    backend.alias(volume, "data")
+    assert backend.find("data") == volume
+    backend.map(volume, host)
+    assert list(backend.held_by(host)) == ["pv-a"]
+    assert backend.grow(volume, 2 * GIB).size == 2 * GIB
+    backend.unmap(volume, host)
+    assert backend.holders(volume) == []
+    backend.delete(volume)
+    assert backend.volumes() == []
     assert cloud.count("CreateVolume") == cloud.count("AttachVolume") == cloud.count("ModifyVolume") == 1
 
 
@@ -208,64 +197,64 @@ def test_a_successor_that_cannot_see_the_volume_yet_makes_no_twin(open_ebs, clou
     "action", ["CreateVolume", "CreateSnapshot", "AttachVolume", "DetachVolume", "Delete"]
 )
 def test_a_lost_answer_changes_nothing_twice(open_ebs, cloud, host, action):
-    ebs = open_ebs(retry_time="30s")
+    backend = open_ebs(retry_time="30s")
     cloud.fail(drop_after(), when=action)
-    volume = ebs.create(NewVolume("pv-a", GIB))
-    ebs.create_snapshot(volume, "snap-a")
-    ebs.map(volume, host)
+    volume = backend.create(NewVolume("pv-a", GIB))
+    backend.create_snapshot(volume, "snap-a")
+    backend.map(volume, host)
     assert (len(cloud.volumes), len(cloud.snapshots)) == (1, 1)
     assert cloud.attachments(volume.id) == {host.id: "attached"}
-    ebs.unmap(volume, host)
-    ebs.delete(volume)
-    assert ebs.volumes() == []
+    backend.unmap(volume, host)
+    backend.delete(volume)
+    assert backend.volumes() == []
 
 
 # Attaching
 
 
-def test_a_stuck_attach_is_undone_and_the_next_try_takes_another_name(open_ebs, ebs, cloud, volume, host):
+def test_a_stuck_attach_is_undone_and_the_next_try_takes_another_name(open_ebs, backend, cloud, volume, host):
     cloud.stuck_names, cloud.delay = {"/dev/xvdaa"}, 0
     with pytest.raises(BusyError, match="stuck attaching"):
         open_ebs(timeout="100ms").map(volume, host)
     assert cloud.attachments(volume.id) == {}
-    ebs.map(volume, host)
-    assert device_of(ebs, volume, host) == "xvdab"
+    backend.map(volume, host)
+    assert device_of(backend, volume, host) == "xvdab"
 
 
-def test_a_freed_name_is_not_the_next(open_ebs, ebs, attached, host):
-    first = device_of(ebs, attached, host)
-    ebs.unmap(attached, host)
+def test_a_freed_name_is_not_the_next(open_ebs, backend, attached, host):
+    first = device_of(backend, attached, host)
+    backend.unmap(attached, host)
     restarted = open_ebs()
     restarted.map(attached, host)
     assert device_of(restarted, attached, host) != first
 
 
-def test_a_name_that_someone_else_has_just_taken_is_passed_over(ebs, cloud, volume, host):
+def test_a_name_that_someone_else_has_just_taken_is_passed_over(backend, cloud, volume, host):
     cloud.fail(error("InvalidParameterValue", "Attachment point is already in use"), when="xvdaa")
-    ebs.map(volume, host)
-    assert device_of(ebs, volume, host) == "xvdab"
+    backend.map(volume, host)
+    assert device_of(backend, volume, host) == "xvdab"
 
 
-def test_too_many_volumes(ebs, cloud, host):
+def test_too_many_volumes(backend, cloud, host):
     cloud.instances[host.id]["limit"] = 4
-    volumes = [ebs.create(NewVolume(f"pv-{number}", GIB)) for number in range(4)]
-    (refused,) = filter(None, at_once(lambda volume: ebs.map(volume, host), volumes))
+    volumes = [backend.create(NewVolume(f"pv-{number}", GIB)) for number in range(4)]
+    (refused,) = filter(None, at_once(lambda volume: backend.map(volume, host), volumes))
     assert "too many volumes" in str(refused)
-    assert len({each.one("device") for each in ebs.held_by(host).values()}) == 3
+    assert len({each.one("device") for each in backend.held_by(host).values()}) == 3
 
 
-def test_the_wrong_zone(ebs, host):
-    volume = ebs.create(NewVolume("pv-a", GIB, topology={ZONE_LABEL: OTHER_ZONE}))
+def test_the_wrong_zone(backend, host):
+    volume = backend.create(NewVolume("pv-a", GIB, topology={ZONE_LABEL: OTHER_ZONE}))
     assert volume.topology == {ZONE_LABEL: OTHER_ZONE}
     with pytest.raises(RefusedError, match="only in its own zone"):
-        ebs.map(volume, host)
+        backend.map(volume, host)
 
 
-def test_multi_attach_turned_on_later_admits_no_second_writer(ebs, cloud, attached, host):
+def test_multi_attach_turned_on_later_admits_no_second_writer(backend, cloud, attached, host):
     cloud.volumes[attached.id]["multiAttachEnabled"] = True
     with pytest.raises(RefusedError, match=host.id):
-        ebs.map(attached, ebs.host(Node(cloud.add_instance("b"))))
-    assert "Multi-Attach" in ebs.check()[0].message
+        backend.map(attached, backend.host(Node(cloud.add_instance("b"))))
+    assert "Multi-Attach" in backend.check()[0].message
 
 
 # Detaching and stopping
@@ -282,16 +271,18 @@ def test_force_comes_only_after_an_ordinary_detach(open_ebs, cloud, attached, ho
     assert (detaches[:2], cloud.attachments(attached.id)) == ([False, True], {})
 
 
-def test_a_detach_that_hangs_is_no_fence_until_the_instance_is_stopped(open_ebs, ebs, cloud, attached, host):
+def test_a_detach_that_hangs_is_no_fence_until_the_instance_is_stopped(
+    open_ebs, backend, cloud, attached, host
+):
     cloud.detach_needs[host.id] = "stop"
     with pytest.raises(BusyError, match="stop the instance"):
         open_ebs(timeout="100ms").unmap(attached, host)
-    assert [each.id for each in ebs.holders(attached)] == [host.id]
+    assert [each.id for each in backend.holders(attached)] == [host.id]
     with pytest.raises(BusyError):
-        ebs.access(attached, host)
-    ebs.power_off(host)
-    ebs.unmap(attached, host)
-    assert ebs.holders(attached) == []
+        backend.access(attached, host)
+    backend.power_off(host)
+    backend.unmap(attached, host)
+    assert backend.holders(attached) == []
 
 
 @pytest.mark.parametrize(
@@ -305,25 +296,25 @@ def test_a_detach_that_hangs_is_no_fence_until_the_instance_is_stopped(open_ebs,
         ("terminated", None, True),
     ],
 )
-def test_only_a_stopped_instance_is_off(ebs, cloud, host, state, reason, is_off):
+def test_only_a_stopped_instance_is_off(backend, cloud, host, state, reason, is_off):
     cloud.instances[host.id].update(state=state, reason=reason)
-    assert ebs.is_off(host) == is_off
+    assert backend.is_off(host) == is_off
 
 
-def test_an_unknown_instance_is_not_proven_off(ebs):
-    assert not ebs.is_off(ebs.host(ebs_node("elsewhere", "i-0123456789abcdef0")))
+def test_an_unknown_instance_is_not_proven_off(backend):
+    assert not backend.is_off(backend.host(ebs_node("elsewhere", "i-0123456789abcdef0")))
 
 
-def test_nodes_without_a_provider_id(ebs, cloud, host):
+def test_nodes_without_a_provider_id(backend, cloud, host):
     cloud.add_instance("ip-10-0-0-10")
-    assert ebs.host(Node("ip-10-0-0-1")).id == host.id
+    assert backend.host(Node("ip-10-0-0-1")).id == host.id
     with pytest.raises(AbsentError, match="providerID"):
-        ebs.host(Node("worker"))
+        backend.host(Node("worker"))
     cloud.add_instance("ip-10-0-0-1")
     with pytest.raises(RefusedError, match="several instances"):
-        ebs.host(Node("ip-10-0-0-1"))
+        backend.host(Node("ip-10-0-0-1"))
     with pytest.raises(InputError, match="not an EC2 instance"):
-        ebs.host(Node("worker", provider_id="openstack:///1"))
+        backend.host(Node("worker", provider_id="openstack:///1"))
 
 
 # Making and deleting
@@ -341,9 +332,9 @@ def test_nodes_without_a_provider_id(ebs, cloud, host):
         ({}, 2**50, "1048576GiB"),
     ],
 )
-def test_a_bad_request_makes_nothing(ebs, cloud, parameters, size, cause):
+def test_a_bad_request_makes_nothing(backend, cloud, parameters, size, cause):
     with pytest.raises(DriverError, match=cause):
-        ebs.create(NewVolume("pv-a", size, parameters, {ZONE_LABEL: ZONE}))
+        backend.create(NewVolume("pv-a", size, parameters, {ZONE_LABEL: ZONE}))
     assert not cloud.volumes
 
 
@@ -352,27 +343,27 @@ def test_a_volume_needs_a_zone(open_ebs):
         open_ebs(zone="").create(NewVolume("pv-a", GIB))
 
 
-def test_a_size_is_raised_to_the_least_of_its_type(ebs):
-    assert ebs.create(NewVolume("pv-a", GIB, {"type": "st1"})).size == 125 * GIB
+def test_a_size_is_raised_to_the_least_of_its_type(backend):
+    assert backend.create(NewVolume("pv-a", GIB, {"type": "st1"})).size == 125 * GIB
 
 
-def test_a_name_can_be_used_again_at_once(open_ebs, ebs, volume):
-    ebs.delete(volume)
+def test_a_name_can_be_used_again_at_once(open_ebs, backend, volume):
+    backend.delete(volume)
     assert open_ebs().create(NewVolume("pv-a", GIB)).id != volume.id
 
 
 @pytest.mark.parametrize(("outcome", "cause"), [("gone", "KMS key"), ("error", "failed to make")])
-def test_a_creation_that_fails_later_leaves_nothing_and_can_be_repeated(ebs, cloud, outcome, cause):
+def test_a_creation_that_fails_later_leaves_nothing_and_can_be_repeated(backend, cloud, outcome, cause):
     cloud.outcomes["CreateVolume"] = outcome
     with pytest.raises(RefusedError, match=cause):
-        ebs.create(NewVolume("pv-a", GIB))
-    assert ebs.volumes() == []
-    assert [ebs.create(NewVolume("pv-a", GIB))] == ebs.volumes()
+        backend.create(NewVolume("pv-a", GIB))
+    assert backend.volumes() == []
+    assert [backend.create(NewVolume("pv-a", GIB))] == backend.volumes()
 
 
-def test_a_volume_that_is_being_deleted_is_deleted(open_ebs, ebs, cloud, volume):
+def test_a_volume_that_is_being_deleted_is_deleted(open_ebs, backend, cloud, volume):
     cloud.delay = 3600
-    ebs.delete(volume)
+    backend.delete(volume)
     restarted = open_ebs()
     restarted.delete(volume)
     with pytest.raises(AbsentError):
@@ -380,59 +371,59 @@ def test_a_volume_that_is_being_deleted_is_deleted(open_ebs, ebs, cloud, volume)
     assert cloud.volumes[volume.id]["status"] == "deleting"
 
 
-def test_a_slow_clone_is_resumed_and_its_snapshot_goes(open_ebs, ebs, cloud, volume):
+def test_a_slow_clone_is_resumed_and_its_snapshot_goes(open_ebs, backend, cloud, volume):
     cloud.outcomes["CreateSnapshot"], cloud.delay = "pending", 0
     clone = NewVolume("pv-b", 2 * GIB, source=volume)
     with pytest.raises(BusyError, match="40% done"):
         open_ebs(timeout="50ms").create(clone)
-    assert (ebs.snapshots(), "clone pv-b" in ebs.check()[0].message) == ([], True)
+    assert (backend.snapshots(), "clone pv-b" in backend.check()[0].message) == ([], True)
     (snapshot,) = cloud.snapshots.values()
     snapshot["status"] = "completed"
-    made = ebs.create(clone)
+    made = backend.create(clone)
     assert (cloud.volumes[made.id]["snapshotId"], made.size) == (snapshot["snapshotId"], 2 * GIB)
     assert not cloud.snapshots
 
 
-def test_a_refused_clone_and_a_failed_snapshot_leave_nothing(ebs, cloud, volume):
+def test_a_refused_clone_and_a_failed_snapshot_leave_nothing(backend, cloud, volume):
     cloud.fail(error("VolumeLimitExceeded"), when="CreateVolume")
     with pytest.raises(RefusedError, match="quota"):
-        ebs.create(NewVolume("pv-b", GIB, source=volume))
+        backend.create(NewVolume("pv-b", GIB, source=volume))
     cloud.outcomes["CreateSnapshot"] = "error"
     with pytest.raises(RefusedError, match="could not take a snapshot"):
-        ebs.create_snapshot(volume, "snap-a")
+        backend.create_snapshot(volume, "snap-a")
     assert not cloud.snapshots
 
 
-def test_growth_that_fails_later_is_reported_and_can_be_repeated(ebs, cloud, volume):
+def test_growth_that_fails_later_is_reported_and_can_be_repeated(backend, cloud, volume):
     cloud.outcomes["ModifyVolume"] = "failed"
     with pytest.raises(RefusedError, match="ended as failed"):
-        ebs.grow(volume, 2 * GIB)
-    assert ebs.grow(volume, 2 * GIB).size == 2 * GIB
+        backend.grow(volume, 2 * GIB)
+    assert backend.grow(volume, 2 * GIB).size == 2 * GIB
 
 
-def test_adoption_keeps_tags_and_takes_nothing_from_others(tmp_path, ebs, cloud, volume):
+def test_adoption_keeps_tags_and_takes_nothing_from_others(tmp_path, backend, cloud, volume):
     id = cloud.add_volume(tags={"team": "db"})
     with pytest.raises(RefusedError, match="already a volume pv-a"):
-        ebs.adopt(id, "pv-a")
+        backend.adopt(id, "pv-a")
     with pytest.raises(RefusedError, match="installation 'one'"):
         make_backend(tmp_path, ebs_table(tmp_path, cloud.url), "two").adopt(volume.id, "pv-a")
     with pytest.raises(RefusedError, match="Multi-Attach"):
-        ebs.adopt(cloud.add_volume(multiAttachEnabled=True), "pv-b")
-    assert ebs.adopt(f"aws://{ZONE}/{id}", "pv-b").id == id
+        backend.adopt(cloud.add_volume(multiAttachEnabled=True), "pv-b")
+    assert backend.adopt(f"aws://{ZONE}/{id}", "pv-b").id == id
     assert cloud.volumes[id]["tags"]["team"] == "db"
 
 
-def test_an_alias_moves_and_others_stay(ebs, volume):
-    other = ebs.create(NewVolume("pv-b", GIB))
+def test_an_alias_moves_and_others_stay(backend, volume):
+    other = backend.create(NewVolume("pv-b", GIB))
     for target, name in (volume, "data"), (volume, "logs"), (other, "data"):
-        ebs.alias(target, name)
-    assert (ebs.find("data"), ebs.find("logs")) == (other, volume)
+        backend.alias(target, name)
+    assert (backend.find("data"), backend.find("logs")) == (other, volume)
 
 
-def test_copied_tags_are_refused_not_guessed(ebs, cloud, volume):
+def test_copied_tags_are_refused_not_guessed(backend, cloud, volume):
     twin = cloud.add_volume(tags=dict(cloud.volumes[volume.id]["tags"]))
     with pytest.raises(RefusedError, match=twin):
-        ebs.find("pv-a")
+        backend.find("pv-a")
 
 
 @pytest.mark.parametrize(
@@ -450,7 +441,7 @@ def test_settings_that_botocore_refuses_are_explained(open_ebs, monkeypatch, set
         open_ebs(**settings).volumes()
 
 
-def test_a_full_disk_on_the_master_stops_no_fence(ebs, attached, host, monkeypatch):
+def test_a_full_disk_on_the_master_stops_no_fence(backend, attached, host, monkeypatch):
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
-    ebs.unmap(attached, host)
-    assert ebs.holders(attached) == []
+    backend.unmap(attached, host)
+    assert backend.holders(attached) == []
