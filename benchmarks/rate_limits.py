@@ -4,6 +4,8 @@ The real attacher and backend run against the backend's stand-in, which counts. 
 controller's lists and one isattached for each volume. A start is the same minute in a new controller,
 with the isattached calls coming before its first list. A move is one detach and one attach, on storage
 that finishes at once. The CPU is the controller's, for the lists of an idle minute.
+
+A page holds 500 volumes on EBS and 1,000 on Cinder. On Azure 1,000 is an assumption.
 """
 
 import tempfile
