@@ -34,6 +34,8 @@ class Situation(Struct, frozen=True):
     mounted: frozenset[Use] = frozenset()
     dead_mounts: frozenset[Use] = frozenset()
     """Both as the agent last reported."""
+    listed_pvs: tuple[PersistentVolume, ...] = ()
+    """Those in the Node's lists, whether a pod has them or not."""
 
     @property
     def deleted(self) -> bool:
@@ -45,8 +47,7 @@ class Situation(Struct, frozen=True):
 
     @property
     def listed(self) -> set[Use]:
-        """What is in either of the Node's lists."""
-        return self.attached | parse_uses(self.node.status.volumes_in_use, self.drivers)
+        return listed_in(self.node, self.drivers)
 
     def uses(self, pod: Pod) -> set[Use]:
         pvs = (self.pvs[claim] for claim in pod.claims if claim in self.pvs)
@@ -57,7 +58,8 @@ class Situation(Struct, frozen=True):
 
     def volume_of(self, use: Use) -> str:
         """Return its name on the storage, which two PVs may share."""
-        return next((pv.volume for pv in self.pvs.values() if pv.name == use.pv), use.pv)
+        known = (*self.pvs.values(), *self.listed_pvs)
+        return next((pv.volume for pv in known if pv.name == use.pv), use.pv)
 
 
 def parse_uses(attachments: Iterable[str], drivers: Collection[str]) -> set[Use]:
@@ -65,8 +67,14 @@ def parse_uses(attachments: Iterable[str], drivers: Collection[str]) -> set[Use]
     return {Use(driver, pv) for driver, _, pv in split if driver in drivers}
 
 
+def listed_in(node: Node, drivers: Collection[str]) -> set[Use]:
+    """Return what is in either of the Node's lists."""
+    attached = (each.name for each in node.status.volumes_attached)
+    return parse_uses((*attached, *node.status.volumes_in_use), drivers)
+
+
 def lists_ours(node: Node, drivers: Collection[str]) -> bool:
-    """The same as bool(Situation.listed), and quick enough to ask of every node all the time."""
+    """The same as bool(listed_in(...)), and quick enough to ask of every node all the time."""
     prefixes = tuple(f"{driver}/" for driver in drivers)
     return any(name.startswith(prefixes) for name in node.status.volumes_in_use) or any(
         each.name.startswith(prefixes) for each in node.status.volumes_attached
@@ -91,6 +99,7 @@ def snapshot(
         for driver, attacher in runtime.attachers.items()
         for volume in (record.status.volumes.get(attacher.site.backend, ()) if record else ())
     ]
+    listed = (runtime.view.pvs.get(use.pv) for use in listed_in(node, runtime.attachers))
     return Situation(
         node,
         frozenset(runtime.attachers),
@@ -99,4 +108,5 @@ def snapshot(
         evicted,
         mounted=frozenset(use for use, volume in reported if volume.mounted),
         dead_mounts=frozenset(use for use, volume in reported if volume.dead),
+        listed_pvs=tuple(filter(None, listed)),
     )

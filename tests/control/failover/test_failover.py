@@ -270,3 +270,13 @@ def test_a_successor_that_its_kubelet_overlooks_is_nudged_a_few_times(world):
     world.api.edit(Node, "b", {"status": objects.node(attached=["data"])["status"]})
     world.run(30)
     assert world.api.changes.count("patch successor") == 3
+
+
+def test_a_volume_listed_under_a_second_pv_is_not_taken_from_a_pod_that_stays(world):
+    world.add_pod("keeper", "kept", annotations={"flexdriver.io/failover": "false"})
+    world.add_volume("alias", volume="kept")
+    world.api.edit(Node, "a", {"status": objects.node("a", [*world.in_use(), "alias"])["status"]})
+    world.power_off("a")
+    world.run(15)
+    assert world.has_moved()
+    assert sorted(world.in_use()) == ["alias", "kept"]
