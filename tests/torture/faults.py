@@ -73,7 +73,7 @@ class Faults(ABC):
             # Dealt, not drawn, so that a run meets every kind.
             deck = deck or self.random.sample(self.kinds(), len(self.kinds()))
             fault, targets = deck.pop()
-            self._start(fault, self.random.choice(targets))
+            self._start(fault, self._choose(targets))
             counts[fault.__name__] += 1
             self._watch(self.random.uniform(*self.gap))
             if number % self.between_checks == 0 or number == count:
@@ -102,6 +102,12 @@ class Faults(ABC):
             places[app] = pods[0]["spec"].get("nodeName")
         is_held = all(self.holders(app) == [node] for app, node in places.items())
         return is_held and self.devices_are_tidy(places)
+
+    def _choose(self, targets):
+        """A fault on a worker mostly hits one that holds a volume."""
+        target, app, aims = self.random.choice(targets), self.random.choice(self.apps), self.random.random()
+        holders = self.holders(app) if target in self.cluster.workers and aims < 0.7 else []
+        return self.cluster.nodes[holders[0]] if holders else target
 
     def _start(self, fault, target):
         lasts = self.random.uniform(*self.lasts)
