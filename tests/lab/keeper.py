@@ -1,6 +1,5 @@
 """Removes a cluster lab when this process's input closes: `python -m tests.lab.keeper FOLDER`."""
 
-import fcntl
 import os
 import shutil
 import signal
@@ -8,10 +7,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from flexdriver import loopdev
 from tests.lab.cluster import Cluster
 from tests.lab.tools import run
-
-_LOOP_CTL_REMOVE = 0x4C81
 
 
 def loop_devices(folder):
@@ -29,12 +27,14 @@ def loop_devices(folder):
 
 
 def remove(cluster):
+    devices = set(loop_devices(cluster.volumes))  # One that was fenced while mounted unbinds at the halt.
     for machine in (*cluster.nodes.values(), cluster.api):
         machine.halt()
     for device in loop_devices(cluster.volumes):
         run("losetup", "--detach", device, check=False)
-        with suppress(OSError), open("/dev/loop-control", "rb") as control:
-            fcntl.ioctl(control, _LOOP_CTL_REMOVE, int(device.removeprefix("/dev/loop")))
+        devices.add(device)
+    for device in devices:
+        loopdev.discard(int(device.removeprefix("/dev/loop")))
     shutil.rmtree(cluster.folder)
 
 
