@@ -51,7 +51,8 @@ def plan_moves(situation: Situation) -> Plan:
             moves.append(group)
     in_use = {(use.driver, situation.volume_of(use)) for group in groups for use in group.volumes}
     unused = situation.listed - {use for group in groups for use in group.volumes}
-    moves += [Move((), (use,)) for use in sorted(unused) if (use.driver, use.pv) not in in_use]
+    left_behind = (use for use in sorted(unused) if (use.driver, situation.volume_of(use)) not in in_use)
+    moves += [Move((), (use,)) for use in left_behind]
     return Plan(tuple(moves), tuple(stays))
 
 
