@@ -80,6 +80,14 @@ class InCluster(Site):
     def requests(self, node: str) -> dict[str, Request]:
         return msgspec.convert(self._record(node).spec.requests.get(self.backend, {}), dict[str, Request])
 
+    def nodes_with(self, request: Request) -> set[str]:
+        stored = msgspec.to_builtins(request)
+        return {
+            record.name
+            for record in self._view.records.values()
+            if stored in record.spec.requests.get(self.backend, {}).values()
+        }
+
     def save_request(self, node: str, token: str, request: Request | None) -> None:
         self._patch(node, {"requests": {self.backend: {token: request}}})
 

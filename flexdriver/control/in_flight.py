@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from flexdriver.backends.base import AnyBackend
 from flexdriver.control.site import Change, Request, Site
-from flexdriver.errors import BusyError, DriverError
+from flexdriver.errors import BusyError, DriverError, RefusedError
 
 
 class InFlight:
@@ -25,8 +25,8 @@ class InFlight:
         self._ended: deque[str] = deque(maxlen=1000)
         """A read that began before their end may still list them."""
         self._settled_at: dict[str, float] = {}
-        self._lost_maps: dict[str, tuple[str, float]] = {}
-        """By volume: the node, and when it will have settled."""
+        self._lost_maps: dict[str, str] = {}
+        """The node, by volume. The site may not show yet what this process has just lost."""
 
     def begin(self, request: Request, node: str) -> str:
         token = os.urandom(6).hex()
@@ -50,19 +50,26 @@ class InFlight:
     def lose(self, request: Request, node: str, token: str) -> None:
         with self._lock:
             self._own.discard(token)
-            self._settled_at[token] = until = self._clock() + self._backend.settle_time
+            self._settled_at[token] = self._clock() + self._backend.settle_time
             if request.change == "map":
-                self._lost_maps[request.volume] = node, until
+                self._lost_maps[request.volume] = node
 
     def check(self, change: Change, volume: str, node: str, *, is_done: bool = False) -> None:
         """Raise if a late request could undo this change, or put a volume at a dirty address."""
-        elsewhere, until = self._lost_maps.get(volume, (node, 0))
-        if change == "map" and elsewhere != node and until > self._clock():
-            raise _unsettled(Request("map", volume), until - self._clock())
+        if change == "map" and not is_done:
+            self._check_maps_elsewhere(Request("map", volume), node)
         for request, left in self.unsettled(node):
             shares_addresses = self._backend.reuses_addresses and not is_done
             if request.change != change and (request.volume == volume or shares_addresses):
                 raise _unsettled(request, left)
+
+    def _check_maps_elsewhere(self, same: Request, node: str) -> None:
+        lost_here = self._lost_maps.get(same.volume, node)
+        for other in {lost_here, *self._site.nodes_with(same)} - {node}:
+            with suppress(RefusedError):  # A record goes only long after its node.
+                for request, left in self.unsettled(other):
+                    if request == same:
+                        raise _unsettled(request, left)
 
     def unsettled(self, node: str) -> list[tuple[Request, float]]:
         """Return a node's lost requests, each with the seconds that it has left. Forget the rest."""

@@ -85,6 +85,10 @@ class Site(ABC):
         """Return, by token, the changes to a host that were begun and whose outcome is not known."""
         return self._requests.get(node, {}).copy()
 
+    def nodes_with(self, request: Request) -> set[str]:
+        """Return the nodes whose `requests` may include this one. It is a hint, and may lag."""
+        return {node for node, saved in self._requests.copy().items() if request in saved.copy().values()}
+
     def save_request(self, node: str, token: str, request: Request | None) -> None:
         if request:
             self._requests.setdefault(node, {})[token] = request

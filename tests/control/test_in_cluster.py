@@ -84,6 +84,19 @@ def test_a_dead_leaders_map_holds_back_a_fence_until_it_has_settled(world):
     assert world.store.get("noderecords", "a")["spec"]["requests"] == {"array": {}}
 
 
+def test_a_dead_leaders_map_keeps_other_hosts_away_until_it_has_settled(world):
+    world.faults["map"] = 0, "late and crash"
+    with pytest.raises(Crash):
+        leader(world).attach(options("spare"), "a")
+    world.elect_the_other()
+    with pytest.raises(BusyError, match="map spare, which may still take effect"):
+        leader(world).attach(options("spare"), "b")
+    world.pass_time(SETTLE_TIME)
+    with pytest.raises(RefusedError, match="attached to a"):
+        leader(world).attach(options("spare"), "b")
+    assert world.array.holders("spare") == ["a"]
+
+
 def test_a_list_that_another_has_overtaken_is_not_sent(world):
     def read():
         leader(world).clean("a")
