@@ -1,13 +1,23 @@
+import ctypes
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from flexdriver import loopdev
+from flexdriver import logs, loopdev, tools
 from tests.driver import Driver
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result):
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,6 +26,23 @@ def _own_environment():
     for name in "FLEXDRIVER_CONFIG", "FLEXDRIVER_DRIVER", "FLEXDRIVER_NODE", "KUBECONFIG":
         os.environ.pop(name, None)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture
+def private_mounts():
+    """A mount namespace with its own /var/log, where a call logs whose config is broken or missing."""
+    home, folder = os.open("/proc/self/ns/mnt", os.O_RDONLY), os.getcwd()
+    _checked(_libc.unshare(_CLONE_NEWNS))
+    try:
+        tools.run("mount", "--make-rprivate", "/")
+        tools.run("mount", "-t", "tmpfs", "tmpfs", "/var/log")
+        yield
+    finally:
+        logs.log_to_file(Path(os.devnull))  # A call-out's handler outlives it.
+        _checked(_libc.unshare(_CLONE_FS))
+        _checked(_libc.setns(home, _CLONE_NEWNS))
+        os.close(home)
+        os.chdir(folder)
 
 
 @pytest.fixture

@@ -18,14 +18,14 @@ class Driver:
     def configure(self, more=""):
         self.config.write_text(f'state_dir = "{self.folder}/state"\nlog_file = "{self.log}"\n{more}')
 
-    def run(self, *arguments, prefix=()):
+    def run(self, *arguments):
         """As Kubernetes does, read stdout and stderr as one."""
-        command = [*prefix, sys.executable, "-m", "flexdriver", *arguments]
+        command = [sys.executable, "-m", "flexdriver", *arguments]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 120}
         return subprocess.run(command, env=self.env, **options)
 
-    def call(self, *arguments, **options):
-        result = self.run(*arguments, **options)
+    def call(self, *arguments):
+        result = self.run(*arguments)
         reply = json.loads(result.stdout)
         assert result.returncode == (reply["status"] == "Failure")
         return reply

@@ -134,13 +134,12 @@ def test_without_root_it_says_so(reply_to, monkeypatch):
     assert reply_to("unmount", "/mnt/x")["message"] == "unmount needs root"
 
 
-def test_a_broken_config_fails_attach_with_its_line_but_not_init(driver, tmp_path):
+def test_a_broken_config_fails_attach_with_its_line_but_not_init(driver, private_mounts):
     driver.config.write_text("\n\nstate_dir = oops\n")
-    private_log = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs log /var/log; exec "$@"', "-"]
-    message = driver.call("attach", DB, "a", prefix=private_log)["message"]
+    message = driver.call("attach", DB, "a")["message"]
     assert str(driver.config) in message
     assert "line 3" in message
-    assert driver.call("init", prefix=private_log)["capabilities"]["attach"]
+    assert driver.call("init")["capabilities"]["attach"]
 
 
 def test_a_cluster_without_its_controller_attaches_nothing(driver, reply_to):

@@ -1,12 +1,11 @@
 """A node with a loop backend, in a mount namespace that ends with the test."""
 
-import ctypes
 import json
 import os
 import shutil
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -19,35 +18,12 @@ from flexdriver.units import MIB
 NODE = "node-a"
 SIZES = {"ext4": 32 * MIB, "xfs": 320 * MIB}
 
-_CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(result):
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
 
 def sh(*command, **settings):
     environment = {**os.environ, "PATH": search_path()}
     return subprocess.run(
         command, check=True, capture_output=True, text=True, env=environment, **settings
     ).stdout
-
-
-@contextmanager
-def private_mounts():
-    home, folder = os.open("/proc/self/ns/mnt", os.O_RDONLY), os.getcwd()
-    _checked(_libc.unshare(_CLONE_NEWNS))
-    try:
-        sh("mount", "--make-rprivate", "/")
-        sh("mount", "-t", "tmpfs", "tmpfs", "/var/log")  # Where a call with a broken config logs.
-        yield
-    finally:
-        _checked(_libc.unshare(_CLONE_FS))
-        _checked(_libc.setns(home, _CLONE_NEWNS))
-        os.close(home)
-        os.chdir(folder)
 
 
 class Machine:
@@ -204,8 +180,8 @@ def write_durably(path, text="x"):
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    with private_mounts(), closing(Machine(tmp_path)) as made:
+def machine(private_mounts, tmp_path, monkeypatch):
+    with closing(Machine(tmp_path)) as made:
         for name, value in made.environment.items():
             monkeypatch.setenv(name, value)
         yield made

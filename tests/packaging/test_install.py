@@ -11,6 +11,8 @@ import pytest
 
 from tests.packaging.bundles import DEADLINE, call, clean_environment, options, run, succeed, tree
 
+pytestmark = pytest.mark.usefixtures("private_mounts")
+
 UBIQUITY = '[backends.old]\ntype = "loop"\ndriver = "ibm/ubiquity-k8s-flex"\n'
 
 
