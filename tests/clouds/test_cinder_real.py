@@ -8,7 +8,8 @@ from flexdriver.backends.base import NewVolume
 from flexdriver.errors import RefusedError
 from flexdriver.units import GIB
 from tests.backends.conformance import make_backend
-from tests.clouds.real_cinder import RealCinder
+from tests.clouds.real_cinder import PACKAGES, RealCinder
+from tests.lab import guest_image
 from tests.lab.guest_driver import Driver, options
 from tests.lab.guests import Lab
 
@@ -40,6 +41,7 @@ def _on_the_bridge(lab, drivers):
 
 @pytest.fixture(scope="module")
 def cinder(lab):
+    guest_image.image(PACKAGES)  # Building it needs the host's network.
     with lab.inside():
         cinder = RealCinder(lab)
     (lab.share / "clouds.yaml").write_text(json.dumps({"clouds": {"lab": {"auth": cinder.credentials}}}))
