@@ -43,7 +43,7 @@ test-backends: build/lab.done
 	$(PYTEST) tests/clouds
 
 torture: build/lab.done
-	$(PYTEST) tests/torture
+	$(PYTEST) --capture=no tests/torture
 
 BENCHMARKS ?= callouts discovery failover parallel rate_limits scale
 bench: build/lab.done

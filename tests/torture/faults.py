@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from tests.lab.waiting import holds, wait_until
 
 PATIENCE = 600
+_SLOW = 60
 
 
 def long_run(count):
@@ -77,11 +78,7 @@ class Faults(ABC):
             counts[fault.__name__] += 1
             self._watch(self.random.uniform(*self.gap))
             if number % self.between_checks == 0 or number == count:
-                while self._running:
-                    self._watch(1)
-                records = self.expect_order()
-                writers = {each.writer for app in self.apps for each in self.recorder.acknowledged(app)}
-                _say(f"after {number} faults: {records} records of {len(writers)} writers are intact")
+                self._recover(number)
         _say(", ".join(f"{times} {name}" for name, times in counts.most_common()))
 
     def expect_order(self):
@@ -92,6 +89,17 @@ class Faults(ABC):
         nodes = self.cluster.nodes.values()
         wait_until(lambda: not any(map(self.cluster.is_quarantined, nodes)), "no quarantine", PATIENCE, 1)
         return sum(map(self.recorder.check, self.apps))
+
+    def _recover(self, number):
+        while self._running:
+            self._watch(1)
+        started = time.monotonic()
+        records = self.expect_order()
+        seconds = time.monotonic() - started
+        writers = len({each.writer for app in self.apps for each in self.recorder.acknowledged(app)})
+        _say(f"{seconds:.0f} s after {number} faults: at rest, with {records} records of {writers} writers")
+        if seconds > _SLOW:
+            print(self.cluster.report())
 
     def _is_at_rest(self):
         places = {}
