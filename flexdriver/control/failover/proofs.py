@@ -9,7 +9,7 @@ from flexdriver.backends.base import AnyBackend, Host
 from flexdriver.control.failover.fence_agent import PowerSwitch
 from flexdriver.control.failover.keys import CONFIRMED_OFF
 from flexdriver.control.failover.settings import FailoverSettings
-from flexdriver.control.failover.verdict import Signs
+from flexdriver.control.failover.verdict import Signs, judge
 from flexdriver.control.failover.witnesses import Witnesses
 from flexdriver.control.runtime import Runtime
 from flexdriver.errors import BusyError, DriverError, RefusedError, UnsupportedError
@@ -29,11 +29,11 @@ def last_life(lease: Lease | None, record: NodeRecord) -> str:
     return f"v1 {record.status.boot_id} {lease.spec.renew_time if lease else None}"
 
 
-def sign_of_life(signs: Signs) -> str:
+def sign_of_life(signs: Signs, after: float) -> str:
     """Return what contradicts the claim that a machine is off."""
     if signs.silence == 0:
         return "it answers probes"
-    if signs.lease_age < signs.lease_limit:
+    if judge(signs, after) in ("alive", "unknown"):
         return f"its Lease has been still for only {signs.lease_age:.0f} s of {signs.lease_limit:g} s"
     return ""
 
@@ -108,7 +108,8 @@ class Proofs:
         record, lease = api.get(NodeRecord, node), api.get(Lease, node, LEASES)
         if record is None:
             raise RefusedError(f"flexdriver has no record of a node {node}")
-        sign = sign_of_life(self._witnesses.signs(node, self._clock())) if api.get(Node, node) else ""
+        signs = self._witnesses.signs(node, self._clock())
+        sign = sign_of_life(signs, self._settings.after) if api.get(Node, node) else ""
         if lease and lease.spec.renew_time != self._witnesses.renew_time(node):
             sign = "it has just renewed its Lease"
         if sign:

@@ -158,6 +158,15 @@ def test_an_operators_word_lasts_until_the_node_shows_life(make_world, life):
     assert not world.site.is_off(world.backend, host)
 
 
+def test_an_operator_can_do_as_the_event_says_at_once(make_world):
+    world = make_world(**NO_FENCE)
+    world.power_off("a")
+    while not world.said("a", "--confirm-off"):
+        world.run(1)
+    world.perform(Fence("a", confirm_off=True))
+    assert world.has_moved()
+
+
 def test_a_deleted_node_can_be_confirmed_off(make_world):
     world = make_world(**NO_FENCE)
     world.power_off("a")
