@@ -1,6 +1,6 @@
 """The time from a node's power-off to the first acknowledged write on another node.
 
-Each variant has two workers of its own, which take turns to die. The baseline mostly waits for
+Each variant has two workers, which take turns to die. The baseline mostly waits for
 Kubernetes' timers, so it runs beside the others; twenty volumes run beside nothing else.
 """
 

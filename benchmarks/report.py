@@ -19,13 +19,13 @@ def draw_failover(axes, variants):
     axes.bar_label(bars, [f"{total:.1f} s" for total in left], padding=4)
     axes.set_title("From power-off to the first write on another node", loc="left")
     axes.set(xlabel="mean seconds", xlim=(0, 1.12 * max(left)))
-    axes.legend(frameon=False, ncols=len(PHASES), loc="lower right")
+    axes.legend(frameon=False, ncols=2, loc="lower right")
 
 
 def draw_targets(axes, targets):
     shares = [100 * value / most for value, most in targets.values()]
     bars = axes.barh(list(targets), shares, color=[MET if share <= 100 else MISSED for share in shares])
-    labels = [f"{value:.3g} of {most:g}" for value, most in targets.values()]
+    labels = [f"{round(value, 2):.3g} of {most:g}" for value, most in targets.values()]
     axes.bar_label(bars, labels, padding=4, backgroundcolor="white", fontsize="small")
     axes.axvline(100, color="black", linewidth=1, zorder=0)
     axes.set_title("Each result against its target", loc="left")
