@@ -34,8 +34,22 @@ _TICK = 0.5
 _CONFIG_EVERY = 2
 _REVIEW_EVERY = 10
 _CHECK_EVERY = 15
+_RECHECK_AFTER = 1
+_RECHECKS = 20
 
 log = logging.getLogger(__name__)
+
+
+class CheckPauses:
+    """A new error is looked at again soon: after an install, the other parts are still starting."""
+
+    def __init__(self) -> None:
+        self._errors_in_a_row = 0
+
+    def after(self, findings: list[Finding]) -> int:
+        has_error = any(finding.level == "error" for finding in findings)
+        self._errors_in_a_row = self._errors_in_a_row + 1 if has_error else 0
+        return _RECHECK_AFTER if 0 < self._errors_in_a_row <= _RECHECKS else _CHECK_EVERY
 
 
 class Agent:
@@ -48,6 +62,7 @@ class Agent:
         self._publishing = WorkQueue("status of", self._publish, workers=1, max_retry=2)
         self._checking = WorkQueue("checks of", self._check_machine, workers=1)
         self._findings: list[Finding] = []
+        self._check_pauses = CheckPauses()
         self._published: tuple[str, NodeRecordStatus] | None = None
 
     def run(self) -> NoReturn:
@@ -101,9 +116,9 @@ class Agent:
         self._config = config
 
     def _check_machine(self, node: str) -> None:
-        self._checking.add(node, after=_CHECK_EVERY)
         self._findings = list(machine_findings(self._config))
         self._publish_soon()
+        self._checking.add(node, after=self._check_pauses.after(self._findings))
 
     def _publish_soon(self) -> None:
         self._publishing.add(self._node)

@@ -11,9 +11,11 @@ import pytest
 import yaml
 
 from flexdriver import __version__, sealing
+from flexdriver.findings import Finding
 from flexdriver.kube.records import API, volume_record_name
 from flexdriver.locator import Chap, Locator
 from flexdriver.node import identity, logins, mountinfo
+from flexdriver.node.agent import CheckPauses
 from flexdriver.node.state import StateFile
 from tests.lab.cluster import Cluster
 from tests.lab.kube import ApiError
@@ -236,3 +238,10 @@ def test_it_shows_the_drivers_log_and_follows_the_config(agent, machine):
     soon(lambda: "from the new file" in agent.output.read_text(), "the new log")
     assert "TOML" not in str(agent.status.get("findings"))
     assert agent.answer() == {"token": "one"}
+
+
+def test_a_new_error_is_checked_again_soon_and_a_lasting_one_is_not():
+    pauses, error = CheckPauses(), [Finding("error", "controller", "is not listening")]
+    assert [pauses.after(error) for _ in range(22)] == [1] * 20 + [15] * 2
+    assert pauses.after([Finding("warning", "initiators", "there are none")]) == 15
+    assert pauses.after(error) == 1
