@@ -251,7 +251,12 @@ class Http:
                 "certificate of its issuer, and use a host name in url that the certificate lists"
             )
         if not isinstance(error, requests.RequestException) or getattr(cause, "library", "") == "X509":
-            return InputError(f"ca_file: cannot load certificates from {self._settings.ca_file}")
+            why = (
+                "it holds none in PEM form"
+                if isinstance(cause, ssl.SSLError)
+                else "it is missing or unreadable"
+            )
+            return InputError(f"ca_file: cannot load certificates from {self._settings.ca_file}: {why}")
         if any(isinstance(each, ConnectTimeoutError) for each in causes):  # Also refusals and DNS.
             reason = getattr(cause, "strerror", None) or "timed out"
             problem = f"cannot connect to {what}: {reason}; check url, the network and that it is running"

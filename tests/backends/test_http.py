@@ -117,7 +117,8 @@ def test_verification_can_be_turned_off(tls_server):
 def test_an_unusable_ca_file_is_named(tls_server, tmp_path, content):
     if content:
         (tmp_path / "ca").write_text(content)
-    with pytest.raises(InputError, match="ca_file: cannot load"):
+    why = "missing" if content is None else "PEM"
+    with pytest.raises(InputError, match=f"ca_file: cannot load .*{why}"):
         client(tls_server.url, ca_file=tmp_path / "ca").get("x", list)
 
 
