@@ -5,7 +5,7 @@
 #   flexdriver-pod ready            the installer's readiness probe
 #   flexdriver-pod agent            run the agent on the host, from the installed bundle
 #   flexdriver-pod controller       run the controller on the installed config
-#   flexdriver-pod host ARGS...     run the installed flexdriver on the host, such as: host doctor
+#   flexdriver-pod host ARGS...     run the installed flexdriver on the host, such as: host doctor --machine
 #   flexdriver-pod uninstall        remove the driver from the host
 #
 # The host's plugin directory is $PLUGIN_DIR, and is mounted here at /plugins.
