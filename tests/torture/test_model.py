@@ -141,6 +141,16 @@ def test_no_invariant_is_broken(steps):
     assert run(steps // 40) >= steps
 
 
+def test_a_deposed_leader_is_not_entered_again_in_mid_call():
+    world = World()
+    world.set_state("a", "off")
+    world.faults = {"held_by": (0, "second leader"), "map": (0, "second leader")}
+    for _ in range(30):
+        world.round(4, "b")
+    assert world.faults == {}
+    assert [world.array.holders(volume) for volume in VOLUMES] == [["b"]] * len(VOLUMES)
+
+
 def _trust_the_storage(self, change, volume, host):
     getattr(self.storage, change)(volume, host)
     return [host] if change == "map" else []

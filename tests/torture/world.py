@@ -109,7 +109,8 @@ class World:
         """By the kind of step: how many of them to let pass, and what happens to the next."""
         self.uncertain = set()
         """(volume, node) pairs that Kubernetes will send a detach for."""
-        self._running = None
+        self._running = []
+        """The masters that are in a call. One thread plays both, so neither may be entered twice."""
         self._numbers = itertools.count()
         self._populate()
         self.controllers = {master: Controller(self, master) for master in MASTERS}
@@ -145,7 +146,7 @@ class World:
             return None
         if what in ("late", "late and crash") and is_change:
             self.late.append((self.now + SETTLE_TIME - 1, carry_out))
-        if what == "second leader" and self._running == self.leader:
+        if what == "second leader" and self._running == [self.leader]:
             self.elect_the_other()
             self.run_controller(self.leader)
             self.run_controller_manager()
@@ -160,7 +161,7 @@ class World:
 
     def call(self, master, action):
         """Return action(controller), or None if it failed."""
-        self._running = master
+        self._running.append(master)
         try:
             return action(self.controllers[master])
         except DriverError:
@@ -168,6 +169,8 @@ class World:
         except Crash:
             self.controllers[master] = Controller(self, master)
             return None
+        finally:
+            self._running.pop()
 
     def run_controller(self, master, fresh=True):
         def work(controller):
