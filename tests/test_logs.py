@@ -3,7 +3,7 @@ import multiprocessing
 
 import pytest
 
-from flexdriver import logs, tools
+from flexdriver import logs, redaction, tools
 from flexdriver.errors import UnreachableError
 from flexdriver.redaction import conceal
 
@@ -36,6 +36,13 @@ def test_a_record_is_one_line_without_secrets(tmp_path):
     logging.getLogger("flexdriver").error("a\nforged \x1b[2J hunter2!", exc_info=ValueError("aHVudGVyMiE="))
     (line,) = (tmp_path / "log").read_text().splitlines()
     assert line.endswith(r"a\nforged \x1b[2J ***\nValueError: ***")
+
+
+def test_concealing_a_secret_leaves_the_others_in_place():
+    known = redaction._known
+    conceal("one more secret")
+    assert redaction._known is known, "a census conceals thousands, and each would copy all"
+    assert redaction.redact("one more secret") == "***"
 
 
 def test_a_program_that_hangs_is_given_up_on():

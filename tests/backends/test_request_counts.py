@@ -1,8 +1,11 @@
 """No backend asks once for each volume or host. benchmarks/rate_limits.py has the figures at full size."""
 
+import trace
+
 import pytest
 
-from flexdriver.backends.base import Node
+from flexdriver.backends.array_names import Disk, Names
+from flexdriver.backends.base import Context, Node
 from flexdriver.errors import UnreachableError
 from tests.backends.crowds import BACKENDS, PER_HOST, crowd_of
 from tests.clouds.public_clouds import at_once
@@ -16,6 +19,34 @@ def test_a_list_of_holders_takes_a_few_requests(backend, tmp_path):
         nodes = {name: crowd.claims[holder.id] for name, (holder,) in census.take().items()}
         assert nodes == crowd.attached
         assert crowd.requests_of(census.take) <= 3
+
+
+def lines_run(work):
+    tracer = trace.Trace(count=True, trace=False)
+    tracer.runfunc(work)
+    return sum(tracer.results().counts.values())
+
+
+@pytest.mark.parametrize("backend", ["azure", "targetd"])
+def test_a_list_of_holders_compares_no_volume_with_every_host(backend, tmp_path):
+    def cost(hosts):
+        (folder := tmp_path / str(hosts)).mkdir()
+        with crowd_of(backend, folder, hosts) as crowd:
+            attacher = crowd.new_controller()
+            for node in crowd.nodes:
+                attacher.backend.held_by(attacher.host(node.name))
+            return lines_run(attacher.census.take)
+
+    assert cost(40) <= 10 * cost(4)
+
+
+def test_naming_a_disk_does_not_search_the_volumes_table(tmp_path):
+    def cost(size):
+        table = {f"pv-{number}": f"old-{number}" for number in range(size)}
+        names = Names(Context("array", "one", tmp_path, None, table), 63)
+        return lines_run(lambda: names.name_of(Disk(f"old-{size - 1}", "id", 1)))
+
+    assert cost(100) == cost(1)
 
 
 def test_nova_is_asked_once_about_a_server_that_was_deleted_with_its_volumes_attached(tmp_path):

@@ -65,6 +65,16 @@ def test_a_map_that_the_storage_does_not_list_is_a_failure(attacher, array):
         attacher.attach(DB, "a")
 
 
+def test_a_map_that_the_storage_lists_half_done_is_finished(attacher, array):
+    def not_ready(run):
+        raise BusyError("still attaching")
+
+    array.map("db", "a")
+    array.hooks.update(access=not_ready, map=lambda run: array.hooks.clear())
+    assert attacher.attach(DB, "a").one("lun") == "0"
+    assert array.holders("db") == ["a"]
+
+
 def test_an_ignored_unmap_is_a_failure(attacher, array):
     attacher.attach(DB, "a")
     array.hooks["unmap"] = lambda run: None
