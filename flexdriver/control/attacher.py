@@ -39,7 +39,7 @@ class Attacher:
         volume = self._find_for(options)
         host = self.host(node)
         with self.site.lock_volume(volume.name), self.site.lock_host(node):
-            self.site.claim(host)
+            self._claim(host)
             holders = self.storage.holders(volume)
             _refuse_others(volume, host, holders)
             self.in_flight.check("map", volume.name, node, is_done=bool(holders))
@@ -96,11 +96,7 @@ class Attacher:
             holders = self._holders_if_any(volume)
             host = self._own_host(node) if holders else None
             if host is None or not _among(host, holders):
-                if former := self._claimed_by(node, holders):
-                    raise RefusedError(
-                        f"{volume.name} is still mapped to {former.name}, which was the node {node} until "
-                        "its initiator or its machine changed; unmap it on the storage"
-                    )
+                self._refuse_former_host(volume.name, node, holders)
                 return False
             if isinstance(self.storage, RecordedHolders):
                 self._see_off(self.storage, volume, host)
@@ -142,6 +138,21 @@ class Attacher:
     def _claimed_by(self, node: str, holders: list[Holder]) -> Holder | None:
         """Return the holder that this node was at its last attach."""
         return next((holder for holder in holders if self.site.claimant(holder.id) == node), None)
+
+    def _claim(self, host: Host) -> None:
+        """A node's old claim stays while that host holds anything: nothing else ties those maps to it."""
+        node = host.node.name
+        if self.site.claimed_host(node) not in (None, host.id):
+            for name, holders in self.census.take().items():
+                self._refuse_former_host(name, node, holders)
+        self.site.claim(host)
+
+    def _refuse_former_host(self, volume: str, node: str, holders: list[Holder]) -> None:
+        if former := self._claimed_by(node, holders):
+            raise RefusedError(
+                f"{volume} is still mapped to {former.name}, which was the node {node} until "
+                "its initiator or its machine changed; unmap it on the storage"
+            )
 
     def _finished_access(self, volume: Volume, host: Host) -> Access | None:
         try:

@@ -63,6 +63,10 @@ class InCluster(Site):
         records = self._view.records_by_host[f"{self.backend}/{host_id}"]
         return records[0].name if records else None
 
+    def claimed_host(self, node: str) -> str | None:
+        record = self._view.records.get(node)
+        return record.spec.hosts.get(self.backend) if record else None
+
     def claim(self, host: Host) -> None:
         node = host.node.name
         if self.claimant(host.id) == node:

@@ -81,6 +81,10 @@ class Site(ABC):
         """Return the node that has claimed a host."""
         return None
 
+    def claimed_host(self, node: str) -> str | None:
+        """Return the id of the host that a node has claimed."""
+        return None
+
     def requests(self, node: str) -> dict[str, Request]:
         """Return, by token, the changes to a host that were begun and whose outcome is not known."""
         return self._requests.get(node, {}).copy()

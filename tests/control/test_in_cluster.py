@@ -129,3 +129,15 @@ def test_a_node_whose_identity_has_changed_is_not_called_detached(world, host):
         attacher.detach("v0", "a")
     del world.array.maps["v0", "a"]
     assert not attacher.detach("v0", "a")
+
+
+def test_a_node_whose_identity_has_changed_gets_nothing_until_its_old_host_is_empty(world):
+    world.store.patch("noderecords", "a", {"status": {"iqns": [IQN]}})
+    with pytest.raises(RefusedError, match="v0 is still mapped to a, which was the node a until"):
+        leader(world).attach(options("spare"), "a")
+    assert not any(device.cut for device in world.machines["a"].devices.values())
+    with pytest.raises(RefusedError, match="v1 is still mapped"):
+        leader(world).detach("v1", "a")
+    world.array.maps.clear()
+    leader(world).attach(options("spare"), "a")
+    assert world.array.holders("spare") == [IQN]
