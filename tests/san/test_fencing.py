@@ -213,13 +213,16 @@ def test_a_volume_with_no_map_is_cut_off_too(san, storage, node1):
     san.configure(portals=storage.portals[:1])
     volume = san.mount(node1, "data")
     node1.guest.write(f"{staging('data')}/dirty", "old")
-    san.unmap_by_hand(node1, "data")
+    lun = san.unmap_by_hand(node1, "data")
     at_unmap = volume.checksum()
 
-    locator = node1.attach("data")
+    # Only at the same number could the old device reach it.
+    node1.attach("data")
+    san.unmap_by_hand(node1, "data")
+    san.map_by_hand(node1, "data", lun)
     node1.guest.run("sync")
     assert volume.checksum() == at_unmap
-    assert not node1.guest.exists(f"{node1.stage('data', locator)}/dirty")
+    assert not node1.guest.exists(f"{node1.stage('data', node1.attach('data'))}/dirty")
 
 
 @pytest.mark.long
