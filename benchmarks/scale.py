@@ -42,20 +42,19 @@ def now():
 def add_node(api, number):
     name, address = f"n{number}", f"127.1.{number // 250}.{number % 250 + 1}"
     attachments = [f"{DRIVER}/{volume}" for volume in volumes_of(name)]
+    locator = f"iscsi:naa.{'6' * 32}?v=1&size=1"
     status = {
         "addresses": [{"type": "InternalIP", "address": address}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
         "conditions": [{"type": "Ready", "status": "True"}],
         "volumesInUse": attachments,
-        "volumesAttached": [
-            {"name": each, "devicePath": f"iscsi:naa.{'6' * 32}?v=1"} for each in attachments
-        ],
+        "volumesAttached": [{"name": each, "devicePath": locator} for each in attachments],
     }
     api.create(Node, {"metadata": {"name": name, "finalizers": ["flexdriver.io/volumes"]}, "status": status})
     api.create(Lease, {"metadata": {"name": name}, "spec": {"leaseDurationSeconds": 40}}, "kube-node-lease")
-    api.create(
-        NodeRecord, {"metadata": {"name": name}, "spec": {"address": address, "hosts": {"list": name}}}
-    )
+    locators = dict.fromkeys(volumes_of(name), locator)
+    spec = {"address": address, "hosts": {"list": name}, "locators": {"list": locators}}
+    api.create(NodeRecord, {"metadata": {"name": name}, "spec": spec})
     mounted = [{"pv": volume, "mounted": True} for volume in volumes_of(name)]
     api.patch(NodeRecord, name, {"status": {"volumes": {"list": mounted}}}, status=True)
     for volume in volumes_of(name):

@@ -52,8 +52,9 @@ class Attacher:
             if access.chap:
                 conceal(access.chap.password)
             self._queue(host).protect(access.locator, partial(self.storage.held_by, host))
-            self.site.hand_over(node, access)
-            return self._mark(access, volume, host)
+            locator = self._mark(access, volume, host)
+            self.site.hand_over(node, options.pv, Access(locator, access.chap))
+            return locator
 
     def detach(self, pv: str, node: str) -> bool:
         """Return once the node can no longer write to the volume. False if it already could not."""

@@ -50,7 +50,7 @@ class ByHand(Site):
     def may_have_leftovers(self, node: str, pv: str) -> bool:
         return self._needs_cleaning and node == this_node()
 
-    def hand_over(self, node: str, access: Access) -> None:
+    def hand_over(self, node: str, pv: str, access: Access) -> None:
         if access.chap and node == this_node():
             from flexdriver.node.logins import save_chap
 

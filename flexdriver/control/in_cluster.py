@@ -115,7 +115,8 @@ class InCluster(Site):
         has_device = any(
             each.pv == pv and not each.dead for each in record.status.volumes.get(self.backend, ())
         )
-        return has_device or bool(record.spec.logins.get(self.backend))
+        has_locator = pv in record.spec.locators.get(self.backend, {})
+        return has_device or has_locator or bool(record.spec.logins.get(self.backend))
 
     def pending_list_omits(self, node: str, locator: Locator) -> bool:
         pending = self._record(node).unanswered(self.backend)
@@ -123,13 +124,11 @@ class InCluster(Site):
             Locator.parse(each).disk for each in pending.locators
         }
 
-    def hand_over(self, node: str, access: Access) -> None:
-        if access.chap is None:
-            return
-        key = self._record(node).status.public_key
-        if not key:
-            raise BusyError(f"the flexdriver agent on {node} has not published its key yet; is it running?")
-        self._patch(node, {"logins": {self.backend: {access.locator.disk: sealing.seal(access.chap, key)}}})
+    def hand_over(self, node: str, pv: str, access: Access) -> None:
+        spec: dict[str, object] = {"locators": {self.backend: {pv: str(access.locator)}}}
+        if access.chap:
+            spec["logins"] = {self.backend: {access.locator.disk: self._seal(access.chap, node)}}
+        self._patch(node, spec)
 
     def note(self, name: str) -> VolumeNote | None:
         record = self._api.get(VolumeRecord, self._record_name(name))
@@ -191,15 +190,24 @@ class InCluster(Site):
             )
         self._patch(other.name, {"hosts": {self.backend: None}})
 
+    def _seal(self, chap: Chap, node: str) -> str:
+        key = self._record(node).status.public_key
+        if not key:
+            raise BusyError(f"the flexdriver agent on {node} has not published its key yet; is it running?")
+        return sealing.seal(chap, key)
+
     def _send_list(self, node: str, read: Callable[[], list[Locator]]) -> str:
         before = self._record(node)
         locators = read()
         sent = HeldList(os.urandom(8).hex(), tuple(map(str, locators)))
-        # A login that was there before the storage was read, and is not listed, is over.
-        spent = before.spec.logins.get(self.backend, {}).keys() - {locator.disk for locator in locators}
         spec: dict[str, object] = {"lists": {self.backend: {"token": sent.token, "locators": sent.locators}}}
-        if spent:
-            spec["logins"] = {self.backend: dict.fromkeys(spent)}
+        # What was handed over before the storage was read, and is not listed, is over.
+        listed, handed = {locator.disk for locator in locators}, before.spec.locators.get(self.backend, {})
+        spent = {
+            "logins": before.spec.logins.get(self.backend, {}).keys() - listed,
+            "locators": {pv for pv, text in handed.items() if Locator.parse(text).disk not in listed},
+        }
+        spec |= {field: {self.backend: dict.fromkeys(keys)} for field, keys in spent.items() if keys}
         self.check_acting()
         for record in self._versions(before):
             if record.spec.lists.get(self.backend) != before.spec.lists.get(self.backend):

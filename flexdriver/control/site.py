@@ -116,8 +116,8 @@ class Site(ABC):
         return False
 
     @abstractmethod
-    def hand_over(self, node: str, access: Access) -> None:
-        """Give the node the login that goes with a locator."""
+    def hand_over(self, node: str, pv: str, access: Access) -> None:
+        """Give the node a PV's locator, and the login that goes with it."""
 
     def is_off(self, backend: AnyBackend, host: Host) -> bool:
         """Return True only on proof that the machine is not running."""

@@ -28,6 +28,8 @@ class NodeRecordSpec(Part, frozen=True):
     lists: dict[str, HeldList] = {}
     requests: dict[str, dict[str, dict[str, str]]] = {}
     """By a token: a map or an unmap that has been sent to the storage, until its outcome is known."""
+    locators: dict[str, dict[str, str]] = {}
+    """By PV: the reply to its latest attach, until a list leaves its disk out."""
     logins: dict[str, dict[str, str]] = {}
     """By Locator.disk: a CHAP login, sealed to the agent's public key."""
 

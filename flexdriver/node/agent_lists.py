@@ -1,7 +1,9 @@
-"""Carries out the controller's lists, and takes in the logins that come with them."""
+"""Carries out the controller's lists, and takes in the locators and logins that come with them."""
 
 import logging
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from flexdriver import sealing
@@ -12,6 +14,7 @@ from flexdriver.kube.work import WorkQueue
 from flexdriver.locator import Locator
 from flexdriver.names import check_name
 from flexdriver.node.agent_memory import Memory
+from flexdriver.node.latest import save_locators
 from flexdriver.node.logins import save_chap
 from flexdriver.node.sweep import sweep
 from flexdriver.protocol import describe
@@ -40,9 +43,12 @@ class Lists:
         self._errors: dict[str, str] = {}
         self._queues: dict[str, WorkQueue] = {}
         self._logins = WorkQueue("logins for", self._save_logins, workers=1, max_retry=_MAX_RETRY)
+        self._locators = WorkQueue("locators for", self._save_locators, workers=1, max_retry=_MAX_RETRY)
+        self._saving_locators = threading.Lock()
 
     def start(self) -> None:
         self._logins.start()
+        self._locators.start()
         self._records.subscribe(self._record_changed)
 
     def answers(self, record: NodeRecord) -> dict[str, Answer]:
@@ -59,6 +65,8 @@ class Lists:
             return
         for backend in new.spec.logins:
             self._logins.add(backend)
+        for backend in new.spec.locators:
+            self._locators.add(backend)
         for backend in new.spec.lists:
             # A thread for each backend, so that one that is stuck holds up no other.
             if backend not in self._queues:
@@ -75,6 +83,9 @@ class Lists:
             return
         try:
             listed = [Locator.parse(each) for each in pending.locators]
+            # No locator of an earlier map may outlive the answer. A full disk must not stop the cut.
+            with suppress(OSError):
+                self._save_locators(backend)
             sweep(self._state_dir, check_name(backend, "backend"), listed)
         except Exception as error:
             self._errors[backend] = describe(error)
@@ -86,6 +97,12 @@ class Lists:
         finally:
             self._logins.add(backend)  # The sweep may have dropped one that is newer than its list.
             self._swept()
+
+    def _save_locators(self, backend: str) -> None:
+        with self._saving_locators:
+            record = self._records.get(self._node)
+            by_pv = record.spec.locators.get(backend, {}) if record else {}
+            save_locators(self._state_dir, check_name(backend, "backend"), by_pv)
 
     def _save_logins(self, backend: str) -> None:
         record = self._records.get(self._node)

@@ -7,6 +7,7 @@ from flexdriver.config import Config
 from flexdriver.errors import BusyError, InputError, RefusedError
 from flexdriver.locator import Chap, Locator
 from flexdriver.node import mountinfo, mounts
+from flexdriver.node.latest import latest_locator
 from flexdriver.node.state import StateFile, VolumeState
 from flexdriver.node.transport import Transport, transport_for
 from flexdriver.protocol import Options
@@ -31,7 +32,7 @@ def given_locator(config: Config, device: str) -> Locator | None:
 
 
 def connect(file: StateFile, options: Options, locator: Locator | None) -> tuple[VolumeState, Path]:
-    state = _state_for(file, options, locator)
+    state = _state_for(file, options, latest_locator(file.state_dir, file.backend, options.pv, locator))
     transport = file.transport(state)
     # Saved first: a sweep must find whatever the login brings, even one that comes just after the permission.
     state = file.write(state, phase="connected")

@@ -136,7 +136,7 @@ class MemorySite(Site):
     def pending_list_omits(self, node, locator):
         return locator.disk not in self.pending.get(node, {locator.disk})
 
-    def hand_over(self, node, access):
+    def hand_over(self, node, pv, access):
         self.disks.setdefault(node, set()).add(access.locator.disk)
 
     def note(self, name):

@@ -110,12 +110,27 @@ def test_a_list_that_another_has_overtaken_is_not_sent(world):
 def test_a_login_is_sealed_to_the_node_and_goes_with_its_volume(world):
     key, chap = sealing.new_private_key(), Chap("user", "a-chap-secret")
     world.store.patch("noderecords", "b", {"status": {"publicKey": sealing.public_key(key)}})
-    leader(world).site.hand_over("b", Access(Locator.of("iscsi", "naa.1", 1), chap))
+    leader(world).site.hand_over("b", "pv", Access(Locator.of("iscsi", "naa.1", 1), chap))
     record = world.store.get("noderecords", "b")
     assert chap.password not in str(record)
     assert sealing.unseal(record["spec"]["logins"]["array"]["iscsi:naa.1"], key) == chap
     leader(world).clean("b")
     assert world.store.get("noderecords", "b")["spec"]["logins"] == {"array": {}}
+
+
+def test_the_record_has_the_latest_locator_for_as_long_as_the_node_holds_the_volume(world):
+    def handed():
+        return world.store.get("noderecords", "b")["spec"]["locators"]["array"]
+
+    first = leader(world).attach(options("spare"), "b")
+    assert handed() == {"spare": str(first)}
+    world.array.maps["other", "b"] = world.array.maps.pop(("spare", "b"))
+    world.array.sizes["other"] = 1
+    second = leader(world).attach(options("spare"), "b")
+    assert handed() == {"spare": str(second)} != {"spare": str(first)}
+    del world.array.maps["spare", "b"]
+    leader(world).clean("b")
+    assert handed() == {}
 
 
 @pytest.mark.parametrize("host", [IQN, None], ids=["another host", "no host"])

@@ -204,6 +204,22 @@ def test_a_sealed_login_reaches_the_node_and_nothing_else(agent, machine, monkey
     assert knowing() == []
 
 
+def test_the_latest_locator_takes_the_place_of_kubelets_until_a_list_leaves_it_out(agent, machine):
+    volume, other = machine.volume().attach(), machine.volume("other").attach()
+    outdated = re.sub("host=[^&]*", "host=gone", volume.locator)
+    assert "not attached to gone" in machine.refusal("waitforattach", outdated, volume.options())
+    agent.clean("one", other)
+
+    agent.cluster.patch("noderecords", NODE, {"spec": {"locators": {"local": {"data": volume.locator}}}})
+    soon(lambda: machine.reply("waitforattach", "", volume.options()).get("device"), "the locator")
+    device = machine.call("waitforattach", outdated, volume.options())["device"]
+    assert machine.call("waitforattach", other.locator, volume.options())["device"] != device
+
+    agent.cluster.patch("noderecords", NODE, {"spec": {"locators": None}})
+    agent.clean("two")
+    assert "has no locator" in machine.refusal("waitforattach", "", volume.options())
+
+
 def test_where_storage_admits_any_host_only_the_recorded_holder_logs_in(agent, machine):
     volume = machine.volume("vol-7").attach("&ask=1")
     options = '{"kubernetes.io/pvOrVolumeName": "data", "volume": "vol-7"}'

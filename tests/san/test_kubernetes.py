@@ -10,7 +10,7 @@ from tests.lab.installation import NAMESPACE
 from tests.lab.kube import is_ready, restarts
 from tests.lab.waiting import wait_until
 from tests.san.san_cluster import SanCluster
-from tests.san.scenario import CHAP_SECRET, leftovers
+from tests.san.scenario import CHAP_SECRET, leftovers, stop_daemon
 
 pytestmark = pytest.mark.long
 
@@ -73,6 +73,28 @@ def test_the_agent_restores_the_path_of_a_portal_that_was_down(cluster, db):
     assert f"without the portal {portal}" in cluster.logs(
         cluster.driver_pod("node", second), NAMESPACE, "agent"
     )
+
+
+def test_a_waiting_pod_follows_its_volume_to_another_lun(cluster):
+    node = cluster.workers[0]
+
+    def luns():
+        return [disk.luns.get(node.initiator) for disk in cluster.server.disks.values()]
+
+    stop_daemon(node, "iscsid")
+    try:
+        cluster.add_volume("late")
+        cluster.apply(manifests.pod("late", ["late"], node=node.name))
+        cluster.wait_for_event("late", "iscsid is not running")  # So kubelet has read the locator.
+        (first,), (disk,) = luns(), cluster.server.disks.values()
+        cluster.server.unmap(disk, node.initiator)
+        wait_until(lambda: luns() not in ([None], [first]), "Kubernetes to attach it again", 180, 1)
+    finally:
+        node.run("iscsid")
+    wait_until(lambda: is_ready(cluster.get("pod", "late")), "the pod to start", 200, 1)
+    assert len(cluster.paths(node, "late")) == 2
+    cluster.delete("pod", "late")
+    cluster.remove("late")
 
 
 def test_editing_the_claim_grows_ext4_in_use(cluster, db):

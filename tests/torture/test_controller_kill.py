@@ -198,6 +198,7 @@ class MortalWorld(World):
             "requests": [
                 each for spec in records.values() for each in spec.get("requests", {}).get("array", ())
             ],
+            "locators": {name: spec.get("locators", {}).get("array", {}) for name, spec in records.items()},
             "logins": {
                 (name, disk): sealing.unseal(sealed, KEY)
                 for name, spec in records.items()

@@ -1,0 +1,40 @@
+"""The locator of each PV's latest attach to this node, as the controller handed it to the agent.
+
+kubelet reads a volume's locator once. If the volume is unmapped and attached again while its pod still
+waits, kubelet keeps passing the old one, whose LUN leads nowhere or to another disk.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from flexdriver.files import file_for, write_atomically
+from flexdriver.locator import Locator
+from flexdriver.names import check_name
+
+
+def save_locators(state_dir: Path, backend: str, by_pv: Mapping[str, str]) -> None:
+    """Keep exactly these. The outdated go first, which works on a full disk too. One caller at a time."""
+    wanted = {_file(state_dir, backend, check_name(pv, "PV")): text.encode() for pv, text in by_pv.items()}
+    for path in _folder(state_dir, backend).glob("*.locator"):
+        if path.read_bytes() != wanted.get(path):
+            path.unlink()
+    for path, data in wanted.items():
+        if not path.exists():
+            write_atomically(path, data)
+
+
+def latest_locator(state_dir: Path, backend: str, pv: str, given: Locator | None) -> Locator | None:
+    """Return the locator to use in place of kubelet's. It never leads to another disk than that one."""
+    try:
+        latest = Locator.parse(_file(state_dir, backend, pv).read_text())
+    except FileNotFoundError:
+        return given
+    return latest if given is None or given.disk == latest.disk else given
+
+
+def _folder(state_dir: Path, backend: str) -> Path:
+    return state_dir / "node" / "locators" / backend
+
+
+def _file(state_dir: Path, backend: str, pv: str) -> Path:
+    return file_for(_folder(state_dir, backend), pv, ".locator")
