@@ -62,6 +62,17 @@ def working_paths(node):
     return [rows.count([wwid, "active"]) for wwid in {wwid for wwid, _ in rows}]
 
 
+def wait_for_paths(node, portals, count):
+    """A login that is slow is left to the agent, so a pod may start before it has every path."""
+
+    def has_all():
+        sessions = node.sh("iscsiadm -m session")
+        logged_in = all(sessions.count(f" {portal},") == count for portal in portals)
+        return logged_in and working_paths(node) == [len(portals)] * count
+
+    wait_until(has_all, f"{len(portals)} paths to each volume", 600, interval=5)
+
+
 def wait_for_all(cluster, names, node, history):
     def has_run(name):
         pod = cluster.wait_for_pod(name, node, timeout=PATIENCE)
@@ -113,9 +124,7 @@ def test_pods_outlive_the_node_that_also_carries_a_gateway_and_heketi(tmp_path, 
                     manifests.deployment(name, [name], SCRIPT),
                 )
                 wait_for_all(cluster, [name], doomed, ["node1"])
-            wait_until(
-                lambda: working_paths(doomed) == [3] * count, "three paths to each volume", 600, interval=5
-            )
+            wait_for_paths(doomed, [*portals[on_node], *portals[apart]], count)
             locator = cluster.get("node", "node1")["status"]["volumesAttached"][0]
             cluster.kubectl("uncordon", survivor.name)
 
@@ -132,7 +141,11 @@ def test_pods_outlive_the_node_that_also_carries_a_gateway_and_heketi(tmp_path, 
 
             cluster.in_controller("fence", "node1", "--confirm-off", "--yes", timeout=PATIENCE)
             wait_for_all(cluster, names, survivor, ["node1", "node2"])
-            assert working_paths(survivor) == [2] * count
+            wait_for_paths(survivor, portals[apart], count)
+
+            # The dead gateway, which the agent keeps trying, must not keep it from mending other paths.
+            survivor.run("iscsiadm", "-m", "node", "-p", portals[apart][0], "--logout", timeout=600)
+            wait_for_paths(survivor, portals[apart], count)
 
         doomed.power_on()
         doomed.wait_until_ready()
