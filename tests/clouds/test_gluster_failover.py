@@ -74,13 +74,12 @@ def wait_for_paths(node, portals, count):
 
 
 def wait_for_all(cluster, names, node, history):
-    def has_run(name):
-        pod = cluster.wait_for_pod(name, node, timeout=PATIENCE)
-        return cluster.logs(pod.name).split() == history
-
     for name in names:
+        pod = cluster.wait_for_pod(name, node, timeout=PATIENCE)
         wait_until(
-            lambda name=name: has_run(name), f"{name} to find its data on {node.name}", 120, interval=2
+            lambda pod=pod: cluster.logs(pod.name).split() == history,
+            f"{name} to find its data on {node.name}",
+            interval=2,
         )
 
 
