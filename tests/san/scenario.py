@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from flexdriver.units import parse_size
-from tests.lab.guest_driver import staging
+from tests.lab.guest_driver import options, staging
 from tests.lab.waiting import wait_until
 from tests.standins.disks import PASSWORD, USERNAME
 
@@ -54,6 +54,16 @@ def paths_of(guest, mount):
     """The SCSI disks below the map that is mounted there."""
     number = guest.sh(f"findmnt -nro MAJ:MIN {mount}")
     return [path.rpartition("/")[2] for path in guest.glob(f"/sys/dev/block/{number}/slaves/*")]
+
+
+def wait_for_second_path(node, name, locator):
+    """With no agent, only another waitforattach adds the path of a portal that was slow or down."""
+
+    def has_both():
+        node.call("waitforattach", locator, options(name))
+        return len(paths_of(node.guest, staging(name))) == 2
+
+    wait_until(has_both, "the second path")
 
 
 def set_multipath_conf(guest, text):

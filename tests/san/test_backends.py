@@ -8,8 +8,7 @@ from tests.backends.arrays import STAND_INS, Bench, hurry, toml
 from tests.backends.conformance import Conformance
 from tests.lab.guest_driver import options
 from tests.lab.storage import Storage
-from tests.lab.waiting import wait_until
-from tests.san.scenario import CREDENTIALS, leftovers, paths_of
+from tests.san.scenario import CREDENTIALS, leftovers, wait_for_second_path
 
 
 def configure(node, bench, **settings):
@@ -62,12 +61,7 @@ def test_a_volume_moves_between_guests_with_its_data(node1, node2, bench):
 
     locator = node1.attach("db")
     folder = node1.stage("db", locator)
-
-    def has_both_paths():  # A slow portal is not waited for, and there is no agent here to add it.
-        node1.call("waitforattach", locator, options("db"))
-        return len(paths_of(node1.guest, folder)) == 2
-
-    wait_until(has_both_paths, "a path through each portal")
+    wait_for_second_path(node1, "db", locator)
     node1.guest.write(f"{folder}/row", "written on node1")
     assert "node1" in node2.failure("attach", options("db"), "node2")
     node1.unstage("db")

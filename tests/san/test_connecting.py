@@ -8,7 +8,15 @@ from flexdriver.locator import Locator
 from tests.lab.guest_driver import options, staging
 from tests.lab.storage import TARGET
 from tests.lab.waiting import wait_until
-from tests.san.scenario import CHAP_SECRET, Writer, leftovers, paths_of, set_multipath_conf, stop_daemon
+from tests.san.scenario import (
+    CHAP_SECRET,
+    Writer,
+    leftovers,
+    paths_of,
+    set_multipath_conf,
+    stop_daemon,
+    wait_for_second_path,
+)
 
 MIB = 2**20
 RED_HAT = """defaults {
@@ -79,12 +87,8 @@ def test_a_dead_portal_is_passed_over_and_its_path_comes_later(storage, node1, l
     assert f"goes without the portal {dead}" in node1.log()
     assert node1.guest.run("pidof", "iscsiadm").stdout, "the call-outs have waited for the dead portal"
 
-    def is_restored():
-        node1.call("waitforattach", locator, options("data"))
-        return len(paths_of(node1.guest, mount)) == 2
-
     node1.guest.heal_to(dead)
-    wait_until(is_restored, "the second path")
+    wait_for_second_path(node1, "data", locator)
     node1.unstage("data")
 
 
