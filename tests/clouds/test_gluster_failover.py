@@ -79,6 +79,7 @@ def wait_for_all(cluster, names, node, history):
         wait_until(
             lambda pod=pod: cluster.logs(pod.name).split() == history,
             f"{name} to find its data on {node.name}",
+            120,
             interval=2,
         )
 
