@@ -57,6 +57,10 @@ class Attacher:
             return locator
 
     def detach(self, pv: str, node: str) -> bool:
+        """End a PV's attachment. False if the node did not hold its volume."""
+        return self.fence(pv, node)
+
+    def fence(self, pv: str, node: str) -> bool:
         """Return once the node can no longer write to the volume. False if it already could not."""
         self.site.check_acting()
         was_held = self._take_from(pv, node)
