@@ -21,6 +21,10 @@ class ThrottledError(BusyError):
     """The other side's rate limit was reached."""
 
 
+class StillAttachedError(BusyError):
+    """The storage itself was asked to detach, and has not finished. Nothing else can be a hung detach."""
+
+
 class RefusedError(DriverError):
     """Nothing was done, and nothing will be until something else changes."""
 

@@ -14,7 +14,14 @@ from flexdriver.control.host_queue import HostQueue
 from flexdriver.control.in_flight import InFlight
 from flexdriver.control.recorded import RecordedHolders
 from flexdriver.control.site import Change, Request, Site
-from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    RefusedError,
+    StillAttachedError,
+    UnreachableError,
+)
 from flexdriver.locator import Locator
 from flexdriver.protocol import Options
 from flexdriver.redaction import conceal
@@ -182,7 +189,7 @@ class Attacher:
         with queue.unmapping():
             holders = self._change("unmap", volume, host)
         if _among(host, holders):
-            raise BusyError(
+            raise StillAttachedError(
                 f"{host.name} can still reach {volume.name}: the storage lists it after the unmap"
             )
         self.site.later(partial(queue.announce, partial(self.storage.held_by, host)))
@@ -204,8 +211,11 @@ class Attacher:
             if not self._has_happened(change, volume, host):
                 self.in_flight.lose(request, node, token)
                 raise
-        except Exception:
+        except Exception as error:
             self.in_flight.end(node, token)
+            # A subclass names another cause, such as a rate limit.
+            if change == "unmap" and self.backend.can_fence and type(error) is BusyError:
+                raise StillAttachedError(str(error)) from None
             raise
         finally:
             self.census.void(volume.name)

@@ -18,7 +18,15 @@ from lightkube.config.client_adapter import Client, ConnectionParams
 from msgspec import Raw, Struct
 from yaml import YAMLError
 
-from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError, UnreachableError
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    InputError,
+    RefusedError,
+    ThrottledError,
+    UnreachableError,
+)
 from flexdriver.kube.objects import Object
 
 T = TypeVar("T", bound=Object)
@@ -238,5 +246,5 @@ def _failure(code: int, body: bytes) -> DriverError:
                 "Kubernetes does not know this kind of object; apply flexdriver's manifests"
             )
         message = f"HTTP {code}"
-    kinds = {404: AbsentError, 409: ConflictError, 410: ConflictError, 429: BusyError}
+    kinds = {404: AbsentError, 409: ConflictError, 410: ConflictError, 429: ThrottledError}
     return kinds.get(code, UnreachableError if code >= 500 else RefusedError)(f"Kubernetes: {message}")
