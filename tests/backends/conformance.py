@@ -6,15 +6,15 @@ class TestConformance(Conformance):
         return Rig(open=lambda installation: make_backend(tmp_path, TABLE, installation), ...)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 import pytest
 
 from flexdriver.backends import open_backend
-from flexdriver.backends.base import Backend, NewVolume, Node
+from flexdriver.backends.base import Backend, NewVolume, Node, Volume
 from flexdriver.config import Config
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.by_hand import ByHand
@@ -44,6 +44,21 @@ class Rig:
     foreign: Callable[[], str] | None = None
     """Make a volume behind the backend's back, and return what adopt takes for it."""
 
+    # The rest put the storage into states that a real one gets into. A test that lacks its hook is skipped.
+
+    clutter: Callable[[], object] | None = None
+    """Add other people's objects, as odd as the API allows, some of them on the host of `a`."""
+    spoilers: Sequence[Callable[[Volume], object]] = ()
+    """Each makes one volume, which `a` holds, bad in its own way."""
+    gaps: Sequence[Callable[[Volume], AbstractContextManager]] = ()
+    """Inside each, some list lacks that volume, which `a` holds: it is paged, cut short or filtered."""
+    crowd: Callable[[int], object] | None = None
+    """Add that many volumes of the installation "one", and as many of others. `a` holds none of them."""
+    traffic: Callable[[], tuple[int, int]] | None = None
+    """Return the requests that the storage has had so far, and the bytes of its replies."""
+    lists_whole: bool = False
+    """The API has no filters, so that only the number of requests can stay the same in a crowd."""
+
 
 class KnownNodes(ByHand):
     """By hand, but with what a cluster would know of the nodes, and with no node to clean."""
@@ -58,6 +73,22 @@ class KnownNodes(ByHand):
 
 def options(name, volume=None):
     return Options(pv=name, volume=volume or name)
+
+
+def needs(*hooks):
+    if not all(hooks):
+        pytest.skip("the rig cannot put the storage into this state")
+
+
+def assert_moves(rig, attacher, name):
+    """Take a volume that nobody holds to `a`, then to `b`, and free it, reading the lists on the way."""
+    for node in rig.a, rig.b:
+        locator, host = attacher.attach(options(name), node.name), attacher.host(node.name)
+        assert attacher.storage.held_by(host)[name].disk == locator.disk
+        assert [holder.id for holder in attacher.storage.all_holders()[name]] == [host.id]
+        assert name in [volume.name for volume in attacher.backend.volumes()]
+        assert attacher.detach(name, node.name)
+        assert name not in attacher.storage.held_by(host)
 
 
 class Conformance:
@@ -290,3 +321,90 @@ class Conformance:
 
     def test_a_healthy_storage_has_no_errors(self, backend):
         assert [finding for finding in backend.check() if finding.level == "error"] == []
+
+    def test_other_peoples_odd_objects_break_nothing(self, rig, backend, attacher, successor, create):
+        needs(rig.clutter)
+        create()
+        attacher.attach(options("pv-a"), rig.a.name)
+        rig.clutter()
+        volume = create("pv-b", on=successor.backend)
+        assert_moves(rig, successor, "pv-b")
+        successor.backend.delete(volume)
+        assert [each.name for each in backend.volumes()] == ["pv-a"]
+        assert list(attacher.storage.held_by(attacher.host(rig.a.name))) == ["pv-a"]
+        self.test_a_healthy_storage_has_no_errors(backend)
+
+    def test_one_bad_volume_fails_alone(self, rig, create):
+        needs(rig.spoilers)
+
+        def restarted():
+            backend = rig.open("one")
+            return Attacher(backend, KnownNodes(backend, rig.a, rig.b))
+
+        create()
+        for number, spoil in enumerate(rig.spoilers):
+            bad = create(f"pv-bad{number}")
+            locator = restarted().attach(options(bad.name), rig.a.name)
+            spoil(bad)
+            attacher = restarted()
+            assert_moves(rig, attacher, "pv-a")
+            # A node takes a disk that its list lacks for one that it has lost.
+            held = attacher.storage.held_by(attacher.host(rig.a.name))
+            assert locator.disk in [each.disk for each in held.values()], spoil
+            with pytest.raises(DriverError) as refusal:
+                attacher.attach(options(bad.name), rig.b.name)
+            assert not isinstance(refusal.value, AbsentError), spoil
+
+    def test_a_list_that_may_be_incomplete_proves_no_absence(self, rig, create):
+        """Each read gives the truth or fails. It never says that the volume, or its holder, is gone."""
+        needs(rig.gaps)
+        volume = create()
+        for gap in rig.gaps:
+            first, second = rig.open("one"), rig.open("one")
+            attacher = Attacher(first, KnownNodes(first, rig.a, rig.b))
+            attacher.attach(options("pv-a"), rig.a.name)
+            storage, host = attacher.storage, attacher.host(rig.a.name)
+            detached = None
+            with gap(volume):
+                assert _answer(second.find, "pv-a", otherwise=volume).id == volume.id, gap
+                assert _answer(storage.holders, volume, otherwise=[host]), gap
+                assert "pv-a" in _answer(storage.held_by, host, otherwise=["pv-a"]), gap
+                assert _answer(storage.all_holders, otherwise={"pv-a": [host]}).get("pv-a"), gap
+                with suppress(DriverError):
+                    assert create(on=second).id == volume.id, gap
+                with pytest.raises(DriverError):
+                    attacher.attach(options("pv-a"), rig.b.name)
+                with suppress(DriverError):
+                    detached = attacher.detach("pv-a", rig.a.name)
+            assert detached is None or (detached and storage.holders(volume) == []), gap
+            assert [each.id for each in first.volumes()] == [volume.id], gap
+
+    def test_the_work_of_an_attach_does_not_grow_with_the_storage(self, rig, backend, attacher, create):
+        needs(rig.crowd, rig.traffic)
+
+        def cost(name):
+            """Like a controller's, these include the list of what the node holds."""
+            create(name)
+            before = rig.traffic()
+            attacher.attach(options(name), rig.a.name)
+            attacher.storage.held_by(attacher.host(rig.a.name))
+            after = rig.traffic()
+            attacher.detach(name, rig.a.name)
+            return after[0] - before[0], after[1] - before[1]
+
+        rig.crowd(2)
+        few_requests, few_bytes = cost("pv-a")
+        rig.crowd(100)
+        requests, size = cost("pv-b")
+        assert requests <= few_requests + 3  # A storage that is polled may take a look or two more.
+        assert rig.lists_whole or size <= 1.5 * few_bytes
+
+
+def _answer(read, *arguments, otherwise):
+    """Return what a read says, or `otherwise` if it admits that it does not know."""
+    try:
+        return read(*arguments)
+    except AbsentError:
+        raise
+    except DriverError:
+        return otherwise

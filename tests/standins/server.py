@@ -65,7 +65,10 @@ class Exchange:
 
     def apply(self):
         """Let the request take effect, and return the bytes of its reply."""
-        return self.server.respond(self.request).encode()
+        reply = self.server.respond(self.request).encode()
+        with self.server._bookkeeping:
+            self.server._sent += len(reply)
+        return reply
 
 
 def status(code, body=None, headers=None):
@@ -137,6 +140,7 @@ class StandIn:
         self.requests = []
         self.lock = threading.RLock()
         self.stopping = threading.Event()
+        self._sent = 0
         self._rules = []
         self._crashes = []
         self._connections = set()
@@ -165,6 +169,10 @@ class StandIn:
 
     def count(self, text):
         return sum(text in str(request) for request in self.requests)
+
+    def traffic(self):
+        """The requests so far, and the bytes of their replies."""
+        return len(self.requests), self._sent
 
     def restart(self):
         with self.lock:
