@@ -5,10 +5,11 @@ preconditions on a delete and no deadline on a watch, and it keeps every field o
 """
 
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Literal, TypeVar
 from urllib.parse import quote
 
 import httpx2
@@ -50,14 +51,28 @@ class UnknownKindError(RefusedError):
     """Not AbsentError: that a CRD is missing says nothing about any object."""
 
 
-class _ListMeta(Struct):
+class UnreadableError(UnreachableError):
+    """An object exists, and has a field that flexdriver cannot read."""
+
+    def __init__(self, kind: type[Object], key: str, cause: Exception) -> None:
+        super().__init__(f"cannot read the {kind.KIND or kind.__name__} {key}: {cause}; correct or delete it")
+        self.key = key
+        """Empty if not even its name can be read."""
+
+
+PassOver = Callable[[UnreadableError], None]
+
+
+class _Meta(Struct):
     version: str = msgspec.field(default="", name="resourceVersion")
     more: str = msgspec.field(default="", name="continue")
+    name: str = ""
+    namespace: str = ""
 
 
-class _Page(Struct, Generic[T]):
-    metadata: _ListMeta
-    items: list[T] | None = None
+class _Page(Struct):
+    metadata: _Meta
+    items: list[Raw] | None = None
 
 
 class _Change(Struct):
@@ -65,8 +80,8 @@ class _Change(Struct):
     object: Raw
 
 
-class _Bookmark(Struct):
-    metadata: _ListMeta
+class _Header(Struct):
+    metadata: _Meta
 
 
 class _Status(Struct):
@@ -99,25 +114,51 @@ class Api:
 
     def get(self, kind: type[T], name: str, namespace: str = "") -> T | None:
         try:
-            return _decode(self.request("GET", _path(kind, namespace, name)), kind)
+            return _object(self.request("GET", _path(kind, namespace, name)), kind)
         except AbsentError:
             return None
 
-    def all(self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = "") -> list[T]:
-        return self.list_at_version(kind, namespace, fields=fields, labels=labels)[0]
+    def all(
+        self,
+        kind: type[T],
+        namespace: str = "",
+        *,
+        fields: str = "",
+        labels: str = "",
+        pass_over: PassOver | None = None,
+    ) -> list[T]:
+        """An object that cannot be read goes to pass_over. Without that it is an error, never an absence."""
+        return self.list_at_version(kind, namespace, fields=fields, labels=labels, pass_over=pass_over)[0]
 
     def list_at_version(
-        self, kind: type[T], namespace: str = "", *, fields: str = "", labels: str = ""
+        self,
+        kind: type[T],
+        namespace: str = "",
+        *,
+        fields: str = "",
+        labels: str = "",
+        pass_over: PassOver | None = None,
     ) -> tuple[list[T], str]:
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": str(_PAGE)}
-        page_type: Any = _Page[kind]  # type: ignore[valid-type]
         found: list[T] = []
         while True:
-            page = _decode(self.request("GET", _path(kind, namespace), query=query), page_type)
-            found += page.items or []
+            page = _decode(self.request("GET", _path(kind, namespace), query=query), _Page)
+            for item in page.items or []:
+                try:
+                    found.append(_object(item, kind))
+                except UnreadableError as error:
+                    if not pass_over:
+                        raise
+                    pass_over(error)
             if not page.metadata.more:
                 return found, page.metadata.version
             query["continue"] = page.metadata.more
+
+    def has_reached(self, kind: type[T], version: str, namespace: str = "", *, fields: str = "") -> bool:
+        """False if version lies in the future, as it does after etcd is restored."""
+        reply = self.request("GET", _path(kind, namespace), query={"fieldSelector": fields, "limit": "1"})
+        now = _decode(reply, _Header).metadata.version
+        return (len(now), now) >= (len(version), version)
 
     def create(self, kind: type[T], body: Mapping[str, object], namespace: str = "") -> T:
         whole = {"apiVersion": kind.API, "kind": kind.KIND or kind.__name__, **body}
@@ -148,8 +189,12 @@ class Api:
 
     def watch(
         self, kind: type[T], version: str, namespace: str = "", *, fields: str = "", labels: str = ""
-    ) -> Iterator[tuple[str, T | None, str]]:
-        """Yield (type, object, version) for WATCH_SECONDS. A bookmark has no object."""
+    ) -> Iterator[tuple[str, T | UnreadableError | None, str]]:
+        """Yield (type, object, version) for WATCH_SECONDS. A bookmark has no object.
+
+        The last version is the one to go on from. It is empty if the server ended the watch early.
+        """
+        end = time.monotonic() + WATCH_SECONDS * 0.95
         query = {
             "watch": "1",
             "resourceVersion": version,
@@ -166,21 +211,22 @@ class Api:
             if reply.is_error:
                 raise _failure(reply.status_code, reply.read())
             yield "BOOKMARK", None, version
-            for line in reply.iter_lines():
-                change = msgspec.json.decode(line, type=_Change)
+            for frame in _frames(reply.iter_bytes()):
+                change = _decode(frame, _Change)
                 if change.type == "ERROR":
-                    raise _failure(
-                        msgspec.json.decode(change.object, type=_Status).code, bytes(change.object)
-                    )
-                if change.type == "BOOKMARK":
+                    raise _failure(_decode(change.object, _Status).code, bytes(change.object))
+                try:
+                    item = None if change.type == "BOOKMARK" else _object(change.object, kind)
+                except UnreadableError as error:
+                    yield change.type, error, _meta(change.object).version
+                else:
                     yield (
                         change.type,
-                        None,
-                        msgspec.json.decode(change.object, type=_Bookmark).metadata.version,
+                        item,
+                        item.metadata.resource_version if item else _meta(change.object).version,
                     )
-                else:
-                    item = msgspec.json.decode(change.object, type=kind)
-                    yield change.type, item, item.metadata.resource_version
+        if time.monotonic() < end:
+            yield "BOOKMARK", None, ""
 
     def request(
         self,
@@ -223,7 +269,31 @@ def _path(kind: type[Object], namespace: str, name: str = "") -> str:
     return "/" + "/".join(parts)
 
 
-def _decode(data: bytes, kind: type[S]) -> S:
+def _frames(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Only a line feed ends a frame. Python's lines also end at U+0085, which JSON leaves as it is."""
+    rest = b""
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split(b"\n")
+        yield from filter(bytes.strip, whole)
+
+
+def _object(data: bytes | Raw, kind: type[T]) -> T:
+    with _translated():
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+            meta = _meta(data)
+            raise UnreadableError(kind, f"{meta.namespace}/{meta.name}".lstrip("/"), error) from None
+
+
+def _meta(data: bytes | Raw) -> _Meta:
+    try:
+        return msgspec.json.decode(data, type=_Header).metadata
+    except (msgspec.ValidationError, UnicodeError):
+        return _Meta()
+
+
+def _decode(data: bytes | Raw, kind: type[S]) -> S:
     with _translated():
         return msgspec.json.decode(data, type=kind)
 

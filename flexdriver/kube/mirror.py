@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-from flexdriver.errors import DriverError
-from flexdriver.kube.api import Api, ConflictError
+from flexdriver.kube.api import Api, UnreadableError
 from flexdriver.kube.objects import Object
 from flexdriver.protocol import describe
 
@@ -28,10 +27,16 @@ class Mirror(Generic[T]):
         self._objects: dict[str, T] = {}
         self._listeners: list[Callable[[T | None, T | None], None]] = []
         self._indexes: list[Index[T]] = []
+        self.unreadable: frozenset[str] = frozenset()
+        """The keys of objects that exist and cannot be read or indexed. The last good copy of each stays."""
         self.synced = threading.Event()
         """Set for good once the first list has been read."""
         self.watching_since: float | None = None
         """When, on the monotonic clock, the present unbroken watch began. None while there is none."""
+
+    @property
+    def kind(self) -> type[T]:
+        return self._kind
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"watch {self._kind.PLURAL}", daemon=True).start()
@@ -49,14 +54,14 @@ class Mirror(Generic[T]):
         with self._changed:
             self._listeners.append(listener)
             for item in self._objects.values():
-                listener(None, item)
+                _tell(listener, None, item)
 
     def index(self, terms: Callable[[T], Iterable[str]]) -> "Index[T]":
         index = Index(terms)
         with self._changed:
             self._indexes.append(index)
             for item in self._objects.values():
-                index.update(None, item)
+                self._update(index, None, item)
         return index
 
     def wait(self, key: str, ready: Callable[[T], bool], seconds: float) -> T | None:
@@ -69,45 +74,87 @@ class Mirror(Generic[T]):
     def _run(self) -> None:
         version, complaint = "", ""
         while True:
+            began = time.monotonic()
             try:
-                version = version or self._relist()
+                # After etcd is restored, the API server accepts a watch from a version that it has lost,
+                # and sends nothing. So go on only from a watch that ran its course, at a version that exists.
+                if not (
+                    version
+                    and self._api.has_reached(self._kind, version, self._namespace, fields=self._fields)
+                ):
+                    version = self._relist()
                 changes = self._api.watch(self._kind, version, self._namespace, fields=self._fields)
                 for change, item, reached in changes:
                     self.watching_since = self.watching_since or time.monotonic()
-                    complaint = ""
-                    if item is not None:
-                        self._apply(item.key, None if change == "DELETED" else item)
-                    version = reached
+                    version, complaint = reached, ""
+                    if item is None:
+                        continue
+                    if change == "DELETED":
+                        self._apply(item.key, None)
+                    elif isinstance(item, UnreadableError):
+                        self._pass_over(item)
+                    else:
+                        self._apply(item.key, item)
             except Exception as error:
-                self.watching_since = None
-                if isinstance(error, ConflictError) or not isinstance(error, DriverError):
-                    version = ""
+                self.watching_since, version = None, ""
                 if complaint != (complaint := describe(error)):
                     log.warning("cannot watch %s: %s", self._kind.PLURAL, complaint)
-                time.sleep(_RETRY_SECONDS)
+            if not version:
+                time.sleep(max(0, began + _RETRY_SECONDS - time.monotonic()))
 
     def _relist(self) -> str:
-        items, version = self._api.list_at_version(self._kind, self._namespace, fields=self._fields)
-        found = {item.key: item for item in items}
-        for key in self._objects.keys() | found.keys():
-            self._apply(key, found.get(key))
+        errors: list[UnreadableError] = []
+        items, version = self._api.list_at_version(
+            self._kind, self._namespace, fields=self._fields, pass_over=errors.append
+        )
+        for error in errors:
+            self._pass_over(error)
+        listed = {each.key for each in items} | {each.key for each in errors}
+        if "" not in listed:  # An object with no readable name could be any of them.
+            for key in (self._objects.keys() | self.unreadable) - listed:
+                self._apply(key, None)
+        for item in items:
+            self._apply(item.key, item)
         self.synced.set()
         return version
+
+    def _pass_over(self, error: UnreadableError) -> None:
+        with self._changed:
+            if error.key not in self.unreadable:
+                log.warning("%s", describe(error))
+                self.unreadable |= {error.key}
 
     def _apply(self, key: str, new: T | None) -> None:
         with self._changed:
             old = self._objects.get(key)
-            if old == new:
+            if old == new and key not in self.unreadable:
                 return
             if new is None:
-                del self._objects[key]
+                self._objects.pop(key, None)
             else:
                 self._objects[key] = new
-            for index in self._indexes:
-                index.update(old, new)
-            for listener in self._listeners:
-                listener(old, new)
+            indexed = [self._update(index, old, new) for index in self._indexes]
+            if key in self.unreadable and all(indexed):
+                self.unreadable -= {key}
+            if old != new:
+                for listener in self._listeners:
+                    _tell(listener, old, new)
             self._changed.notify_all()
+
+    def _update(self, index: "Index[T]", old: T | None, new: T | None) -> bool:
+        try:
+            index.update(old, new)
+        except Exception as error:
+            self._pass_over(UnreadableError(self._kind, new.key if new else "", error))
+            return False
+        return True
+
+
+def _tell(listener: Callable[[T | None, T | None], None], old: T | None, new: T | None) -> None:
+    try:
+        listener(old, new)
+    except Exception:
+        log.exception("cannot act on a change of %s", (new or old).key)  # type: ignore[union-attr]
 
 
 class Index(Generic[T]):
@@ -117,18 +164,22 @@ class Index(Generic[T]):
         self._terms = terms
         self._lock = threading.Lock()
         self._by_term: dict[str, dict[str, T]] = {}
+        self._by_key: dict[str, tuple[str, ...]] = {}
 
     def __getitem__(self, term: str) -> list[T]:
         with self._lock:
             return list(self._by_term.get(term, {}).values())
 
     def update(self, old: T | None, new: T | None) -> None:
+        """If the terms of new cannot be told, this raises and changes nothing."""
+        terms = tuple(set(self._terms(new))) if new else ()
         with self._lock:
             if old is not None:
-                for term in set(self._terms(old)):
+                for term in self._by_key.pop(old.key, ()):
                     del self._by_term[term][old.key]
                     if not self._by_term[term]:
                         del self._by_term[term]
             if new is not None:
-                for term in self._terms(new):
+                self._by_key[new.key] = terms
+                for term in terms:
                     self._by_term.setdefault(term, {})[new.key] = new
