@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -17,24 +19,39 @@ from flexdriver.config import (
     read_toml,
 )
 from flexdriver.control.failover.settings import FailoverSettings
-from flexdriver.errors import InputError
+from flexdriver.errors import DriverError, InputError
+from flexdriver.redaction import redact
 
 
 def check_config(needs_cluster: bool = False) -> tuple[Config, list[str]]:
-    """Return the config in effect and its warnings, or raise. Nothing is contacted."""
-    path = config_path()
+    """Return the config in effect and its warnings, or raise InputError. Nothing is contacted."""
+    with _blaming("the config"):
+        path = config_path()
     if path is None:
         if needs_cluster:
             raise InputError("a cluster needs a config file that names its backend; set FLEXDRIVER_CONFIG")
         return Config(), []
-    table = read_toml(path)
-    config = parse_config(table, path)
+    with _blaming(str(path)):
+        table = read_toml(path)
+        config = parse_config(table, path)
+        try:
+            if needs_cluster and not config.cluster:
+                raise InputError("a cluster install needs a [cluster] table, which may be empty")
+            return config, [f"{path}: {warning}" for warning in _check_tables(table, config)]
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+@contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    """A backend may be anyone's code, and whatever it raises, the last good config must stay in use."""
     try:
-        if needs_cluster and not config.cluster:
-            raise InputError("a cluster install needs a [cluster] table, which may be empty")
-        return config, [f"{path}: {warning}" for warning in _check_tables(table, config)]
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = error if isinstance(error, DriverError) else f"{type(error).__name__}: {error}"
+        raise InputError(redact(f"{where}: {cause}")) from None
 
 
 def _check_tables(table: Table, config: Config) -> Iterator[str]:
@@ -43,8 +60,22 @@ def _check_tables(table: Table, config: Config) -> Iterator[str]:
     convert(config.failover, FailoverSettings, "failover")
     yield from _unknown_keys(config.failover, "failover.", FailoverSettings)
     for backend in config.all_backends():
-        settings = open_backend(config, backend).Settings
+        _check_urls(backend.settings, f"backends.{backend.name}.")
+        with _blaming(f"backends.{backend.name}"):
+            settings = open_backend(config, backend).Settings
         yield from _unknown_keys(backend.settings, f"backends.{backend.name}.", CommonKeys, settings)
+
+
+def _check_urls(table: Table, prefix: str) -> None:
+    for key, value in table.items():
+        if isinstance(value, str) and (key.endswith("url") or value.startswith(("http://", "https://"))):
+            try:
+                urlsplit(value)
+            except ValueError:
+                # Not quoted: it may hold a password.
+                raise InputError(
+                    f"{prefix}{key}: not a valid URL; write one like https://host:443 or https://[fd00::1]:443"
+                ) from None
 
 
 def _unknown_keys(table: Table, prefix: str, *kinds: type[Struct]) -> Iterator[str]:

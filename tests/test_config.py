@@ -16,6 +16,13 @@ path = "/srv/volumes"
 [failover]
 after = "12s"
 """
+SAN = """installation = "prod"
+[backends.san]
+type = "ibm-svc"
+url = "https://san.test"
+pool = "pool0"
+credentials_secret = "san"
+"""
 
 
 @pytest.fixture
@@ -55,6 +62,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(save, saved):
         (CLEAN + '[backends.b]\ntype="loop"\ndriver="flexdriver/local"', "two backends"),
         ('installation = "a b"', "installation"),
         ('[backends.san]\ntype = "targetd"', "installation"),
+        (SAN.replace("san.test", "[::1:9"), "backends.san.url: not a valid URL"),
         ("[cluster]", "a cluster must name its storage"),
         (CLEAN + "[cluster]\nhttp_port = 0", "cluster.http_port"),
     ],
@@ -63,6 +71,13 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(save, saved):
 def test_a_wrong_file_is_named_with_its_line_or_key(save, text, cause):
     save(text)
     with pytest.raises(InputError, match=rf"config\.toml.*{cause}"):
+        check_config()
+
+
+def test_whatever_a_backend_raises_is_a_wrong_config(save, monkeypatch):
+    monkeypatch.setattr("flexdriver.backends.loop.LoopBackend.__init__", lambda *_: 1 / 0)
+    save(CLEAN)
+    with pytest.raises(InputError, match=r"config\.toml: backends\.local: .*division by zero"):
         check_config()
 
 
