@@ -15,7 +15,7 @@ from flexdriver import __version__, callouts
 from flexdriver.config import Config
 from flexdriver.config_check import check_config
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.endpoints import serve_endpoints
+from flexdriver.control.endpoints import count_unreadable, serve_endpoints
 from flexdriver.control.runtime import Runtime
 from flexdriver.control.server import CallServer
 from flexdriver.control.services import start_services
@@ -63,6 +63,7 @@ class Controller:
         log.info("flexdriver %s controller on %s", __version__, runtime.node)
         ACTING.set_function(lambda: runtime.leadership.acting)
         CONFIG_VALID.set_function(lambda: not self._complaint)
+        count_unreadable(runtime.view.mirrors)
         serve_endpoints(runtime.cluster.http_port, self._why_not_ready)
         runtime.view.start()
         runtime.leadership.start()

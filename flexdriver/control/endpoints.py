@@ -1,13 +1,24 @@
 """The controller's HTTP port: /healthz, /readyz and /metrics."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from http import HTTPStatus
 from http.server import ThreadingHTTPServer
+from typing import Any
 
-from prometheus_client import MetricsHandler
+from prometheus_client import Gauge, MetricsHandler
 
 from flexdriver.errors import RefusedError
+from flexdriver.kube.mirror import Mirror
+
+UNREADABLE = Gauge("flexdriver_unreadable_objects", "Objects that are passed over: see the log.", ["kind"])
+
+
+def count_unreadable(mirrors: Iterable[Mirror[Any]]) -> None:
+    for mirror in mirrors:
+        gauge = UNREADABLE.labels(mirror.kind.KIND or mirror.kind.__name__)
+        gauge.set_function(partial(lambda each: len(each.unreadable), mirror))
 
 
 def serve_endpoints(port: int, why_not_ready: Callable[[], str]) -> None:

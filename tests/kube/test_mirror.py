@@ -2,7 +2,9 @@ import json
 import threading
 
 import pytest
+from prometheus_client import REGISTRY
 
+from flexdriver.control.endpoints import count_unreadable
 from flexdriver.deadline import attempts
 from flexdriver.errors import UnreachableError
 from flexdriver.kube import api as api_module
@@ -65,6 +67,8 @@ def test_an_unreadable_object_in_a_list_holds_up_no_other(server, mirror):
     start(mirror)
     assert [each.name for each in mirror.values()] == ["db"]
     assert mirror.unreadable == {"ns/odd"}
+    count_unreadable([mirror])
+    assert REGISTRY.get_sample_value("flexdriver_unreadable_objects", {"kind": "Pod"}) == 1
     server.put(pod("odd", **ODD), "DELETED")
     until(lambda: not mirror.unreadable)
 
