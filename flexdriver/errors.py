@@ -1,5 +1,7 @@
 """Failures that are expected, and whose text is safe to show in a pod's event."""
 
+from collections.abc import Collection
+
 
 class DriverError(Exception):
     """A failure whose text names the cause and, where there is one, the remedy."""
@@ -31,6 +33,17 @@ class RefusedError(DriverError):
 
 class UnsupportedError(RefusedError):
     """The storage's API cannot do this."""
+
+
+class DisputedError(RefusedError):
+    """The storage says that a node does not hold volumes which still work there."""
+
+    def __init__(self, node: str, volumes: Collection[str]) -> None:
+        super().__init__(
+            f"the storage does not list {', '.join(sorted(volumes))} for {node}, where it is still in use; "
+            "check the backend's installation, address and pool, and the node's initiator name"
+        )
+        self.volumes = volumes
 
 
 class UnreachableError(DriverError):

@@ -17,12 +17,14 @@ from flexdriver.control.site import Change, Request, Site
 from flexdriver.errors import (
     AbsentError,
     BusyError,
+    DisputedError,
     DriverError,
     RefusedError,
     StillAttachedError,
     UnreachableError,
 )
 from flexdriver.locator import Locator
+from flexdriver.notes import VolumeNote
 from flexdriver.protocol import Options
 from flexdriver.redaction import conceal
 
@@ -64,17 +66,12 @@ class Attacher:
             return locator
 
     def detach(self, pv: str, node: str) -> bool:
-        """End a PV's attachment. False if the node did not hold its volume."""
-        return self.fence(pv, node)
+        """End a PV's attachment: fence its volume, unless the node needs it for another PV too."""
+        return self._take_from(pv, node, even_if_shared=False)
 
     def fence(self, pv: str, node: str) -> bool:
         """Return once the node can no longer write to the volume. False if it already could not."""
-        self.site.check_acting()
-        was_held = self._take_from(pv, node)
-        # Unmapped by hand, or by a call that was killed before its list: writers there are still stuck.
-        if not was_held and self.site.may_have_leftovers(node, pv):
-            self.site.later(partial(self._remind, node))
-        return was_held
+        return self._take_from(pv, node, even_if_shared=True)
 
     def is_attached(self, name: str, node: str) -> bool:
         if (claimed := self.census.holder_of(name)) and self.site.claimant(claimed) == node:
@@ -82,6 +79,7 @@ class Attacher:
         try:
             holders = self.storage.holders(self.storage.find(name))
         except AbsentError:
+            self._doubt_absence(name, node)
             return False
         host = self._own_host(node) if holders else None
         return (host is not None and _among(host, holders)) or bool(self._claimed_by(node, holders))
@@ -99,21 +97,48 @@ class Attacher:
             if host := self._own_host(node):
                 self._queue(host).announce(partial(self.storage.held_by, host))
 
-    def _take_from(self, pv: str, node: str) -> bool:
+    def _take_from(self, pv: str, node: str, *, even_if_shared: bool) -> bool:
+        self.site.check_acting()
         try:
             volume = self.storage.find(pv)
         except AbsentError:
-            return False
-        with self.site.lock_volume(volume.name), self.site.lock_host(node):
-            holders = self._holders_if_any(volume)
-            host = self._own_host(node) if holders else None
-            if host is None or not _among(host, holders):
-                self._refuse_former_host(volume.name, node, holders)
-                return False
+            self._doubt_absence(pv, node)
+        else:
+            with self.site.lock_volume(volume.name), self.site.lock_host(node):
+                if not even_if_shared and self.site.has_other_user(node, volume.name, pv):
+                    return False
+                if self._fence_if_held(volume, node):
+                    return True
+        # Unmapped by hand, or by a call that was killed before its list: writers there are still stuck.
+        if self.site.may_have_leftovers(node, pv):
+            self.site.later(partial(self._remind, node))
+        return False
+
+    def _fence_if_held(self, volume: Volume, node: str) -> bool:
+        """Rule 15: afterwards the volume has no holder that could be this machine."""
+        holders = self._holders_if_any(volume, node)
+        if not holders and node in self.site.mounted_on(volume.name):  # One answer may be a short list.
+            holders = self._holders_if_any(volume, node)
+        host = self._own_host(node) if holders else None
+        is_held = host is not None and _among(host, holders)
+        if host and is_held:
             if isinstance(self.storage, RecordedHolders):
                 self._see_off(self.storage, volume, host)
-            self._unmap(volume, host)
-            return True
+            holders = self._unmap(volume, host)
+        self._refuse_former_host(volume.name, node, holders)
+        if strangers := [each.name for each in holders if not self.site.knows(each, besides=node)]:
+            raise RefusedError(
+                f"{volume.name} is mapped to {', '.join(strangers)}, which is no known node and could be "
+                f"{node} under another name; unmap it on the storage"
+            )
+        return is_held
+
+    def _doubt_absence(self, name: str, node: str) -> None:
+        """Rule 11: "no such volume" is unknown, not unmapped, while the node reports it alive."""
+        if node in self.site.mounted_on(name):
+            host = self._own_host(node)
+            if not (host and self.site.is_off(self.backend, host)):
+                raise DisputedError(node, [name])
 
     def _find_for(self, options: Options) -> Volume:
         volume = self.storage.find(options.volume)
@@ -174,7 +199,7 @@ class Attacher:
 
     def _map(self, volume: Volume, host: Host, resuming: bool) -> None:
         if not resuming and self.site.note_of(volume).offered_to:
-            self.site.change_note(volume.name, lambda note: replace(note, origin="", offered_to=""))
+            self.site.change_note(volume.name, _withdraw_offer)
         with self._queue(host).mapping(volume.name, partial(self.storage.held_by, host), resuming):
             holders = self._change("map", volume, host)
         if not resuming and _among(host, holders) and len(holders) > 1:
@@ -184,7 +209,8 @@ class Attacher:
         if not holders:
             raise UnreachableError(f"the storage accepted the map of {volume.name}, but does not list it")
 
-    def _unmap(self, volume: Volume, host: Host) -> None:
+    def _unmap(self, volume: Volume, host: Host) -> list[Holder]:
+        """Return the holders that are left."""
         queue = self._queue(host)
         with queue.unmapping():
             holders = self._change("unmap", volume, host)
@@ -193,6 +219,7 @@ class Attacher:
                 f"{host.name} can still reach {volume.name}: the storage lists it after the unmap"
             )
         self.site.later(partial(queue.announce, partial(self.storage.held_by, host)))
+        return holders
 
     def _change(self, change: Change, volume: Volume, host: Host) -> list[Holder]:
         """Ask for a change, and return the holders as they are afterwards."""
@@ -220,39 +247,42 @@ class Attacher:
         finally:
             self.census.void(volume.name)
         self.in_flight.end(node, token)
-        return self._holders_if_any(volume)
+        return self._holders_if_any(volume, node)
 
     def _has_happened(self, change: Change, volume: Volume, host: Host) -> bool:
         with suppress(DriverError):
             return _among(host, self.storage.holders(volume)) == (change == "map")
         return False
 
-    def _holders_if_any(self, volume: Volume) -> list[Holder]:
+    def _holders_if_any(self, volume: Volume, node: str) -> list[Holder]:
         try:
             return self.storage.holders(volume)
         except AbsentError:
+            self._doubt_absence(volume.name, node)
             return []
 
     def _see_off(self, storage: RecordedHolders, volume: Volume, host: Host) -> None:
         """Stand in for the fence that the storage lacks."""
-        storage.revoke(volume, host)
-        if self.site.is_off(self.backend, host):
-            return
         node = host.node.name
+        storage.revoke(volume, host)
         try:
-            self.clean(node)
-        except BusyError as error:
-            raise RefusedError(
-                f"this storage cannot fence, and {node} has not let go of {volume.name} ({error}); "
-                f"once the machine is off, run `flexdriver fence {node} --confirm-off`"
-            ) from None
+            if not self.site.is_off(self.backend, host):
+                self.clean(node)
+        except (BusyError, DisputedError) as error:
+            if not isinstance(error, DisputedError) or volume.name in error.volumes:
+                raise RefusedError(
+                    f"this storage cannot fence, and {node} has not let go of {volume.name} ({error}); "
+                    f"once the machine is off, run `flexdriver fence {node} --confirm-off`"
+                ) from None
+        storage.refuse_namesake(volume, node)  # Last: the answer or the proof may be a newcomer's.
 
     def _mark(self, access: Access, volume: Volume, host: Host) -> Locator:
-        """Tell the node whether it may format. Only the first map of a new volume is unused."""
+        """Tell the node whether it may format. A new volume is unused until it may have been mounted."""
         note = self.site.note_of(volume)
         unused = note.origin == "empty" and note.offered_to in ("", host.id)
         if unused and not note.offered_to:
-            self.site.change_note(volume.name, lambda note: replace(note, offered_to=host.id))
+            offer = partial(replace, offered_to=host.id, awaits_mount=self.site.watches_mounts)
+            self.site.change_note(volume.name, offer)
         keep = note.origin in ("adopted", "cloned") or volume.name in self.backend.context.adopted
         locator = replace(access.locator, unused=unused and not keep, keep=keep or access.locator.keep)
         if access.chap and not locator.says("chap"):
@@ -262,6 +292,10 @@ class Attacher:
     def _queue(self, host: Host) -> HostQueue:
         node = host.node.name
         return self._queues.setdefault(node, HostQueue(self.site, node, self.backend.reuses_addresses))
+
+
+def _withdraw_offer(note: VolumeNote) -> VolumeNote:
+    return replace(note, origin=note.origin if note.awaits_mount else "", offered_to="", awaits_mount=False)
 
 
 def _among(host: Host, holders: list[Holder]) -> bool:

@@ -7,11 +7,12 @@ from pathlib import Path
 import msgspec
 
 from flexdriver.backends.base import Access, AnyBackend, Node
-from flexdriver.control.site import Site, VolumeNote
-from flexdriver.errors import RefusedError
+from flexdriver.control.site import Site
+from flexdriver.errors import DisputedError, DriverError, RefusedError
 from flexdriver.files import file_for, write_atomically
 from flexdriver.locator import Chap, Locator
 from flexdriver.names import this_node
+from flexdriver.notes import VolumeNote
 
 
 class ByHand(Site):
@@ -45,7 +46,12 @@ class ByHand(Site):
         if self._needs_cleaning and node == this_node():
             from flexdriver.node.sweep import sweep
 
-            sweep(self.state_dir, self.backend, read())
+            if kept := sweep(self.state_dir, self.backend, read(), self._was_taken):
+                raise DisputedError(node, kept)
+
+    def _was_taken(self, volume: str, locator: Locator) -> bool:
+        note = self.note(volume)
+        return note is not None and note.has_taken_from(this_node(), locator)
 
     def may_have_leftovers(self, node: str, pv: str) -> bool:
         return self._needs_cleaning and node == this_node()
@@ -62,7 +68,11 @@ class ByHand(Site):
         return None
 
     def notes(self) -> list[VolumeNote]:
-        return [_read_note(path) for path in self._notes.glob("*.json")]
+        notes = []
+        for path in self._notes.glob("*.json"):
+            with suppress(DriverError):  # Work on that one volume fails, and names the file.
+                notes.append(_read_note(path))
+        return notes
 
     def change_note(self, name: str, change: Callable[[VolumeNote], VolumeNote]) -> None:
         with self._lock("note", name):
@@ -83,4 +93,9 @@ class ByHand(Site):
 
 
 def _read_note(path: Path) -> VolumeNote:
-    return msgspec.json.decode(path.read_bytes(), type=VolumeNote)
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=VolumeNote)
+    except ValueError as error:
+        raise DriverError(
+            f"{path} is damaged ({error}); once no machine has that volume mounted, delete the file"
+        ) from None

@@ -37,7 +37,9 @@ def disagreements(situation: Situation, driver: str, held: Set[Use], running: bo
     }
     # The volumes of a node that is not running are failover's, with its guards, while they are listed.
     busy = wanted | (situation.mounted if running else situation.listed)
-    found: dict[Kind, Set[Use]] = {"forgotten": held - busy}
+    # A pod whose claim or PV is missing from the cache may be using any of them.
+    all_known = all(claim in situation.pvs for pod in situation.pods for claim in pod.claims)
+    found: dict[Kind, Set[Use]] = {"forgotten": held - busy if all_known else set()}
     if running:
         found["unreported"] = (held & waiting) - situation.attached
         if not quarantine_of(situation.node):  # Else the unmap was a fence, and the way back sees to it.

@@ -4,10 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from flexdriver.control.site import Site
-from flexdriver.errors import BusyError
+from flexdriver.errors import BusyError, DisputedError
 from flexdriver.locator import Locator
 from flexdriver.protocol import describe
 
@@ -54,12 +54,12 @@ class HostQueue:
         with self._changed:
             while True:
                 self._wait(lambda: not (self._exclusive and self._unmaps), end)
-                done = self._join_round(read, end)
+                done = self._join_round(read, end, for_map=True)
                 if self._exclusive and done.unmaps_seen != self._unmaps_seen:
                     continue
                 if resuming or volume not in done.listed:
                     break
-                if self._join_round(read, end).listed >= {volume}:
+                if self._join_round(read, end, for_map=True).listed >= {volume}:
                     raise BusyError(f"the storage still lists {volume} for {self._node}; try again")
             self._maps += 1
         try:
@@ -96,7 +96,8 @@ class HostQueue:
         with self._changed:
             self._outwait_round(time.monotonic() + _PATIENCE)
         if self._site.pending_list_omits(self._node, locator):
-            self.clean(read)
+            with suppress(DisputedError):  # It has been carried out, which is all that matters here.
+                self.clean(read)
 
     def announce(self, read: Callable[[], dict[str, Locator]]) -> None:
         """Send a list without waiting for its answer. Calls that pile up share one."""
@@ -113,11 +114,15 @@ class HostQueue:
             # The next map sends its own list, so this one is only tidiness.
             log.warning("could not tell %s what it holds: %s", self._node, describe(done.error))
 
-    def _join_round(self, read: Callable[[], dict[str, Locator]], end: float) -> _Round:
+    def _join_round(
+        self, read: Callable[[], dict[str, Locator]], end: float, for_map: bool = False
+    ) -> _Round:
         self._wait(lambda: self._round is None or self._round.answered, end)
         joined = self._round or self._run_round(read, answered=True)
         self._wait(lambda: self._round is not joined, end)
-        if joined.error:
+        # Rule 11: a device that was kept is in the way only of a map that could land on its address.
+        is_harmless = for_map and not self._exclusive and isinstance(joined.error, DisputedError)
+        if joined.error and not is_harmless:
             raise joined.error
         return joined
 

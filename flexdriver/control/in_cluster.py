@@ -9,17 +9,18 @@ import msgspec
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_random
 
 from flexdriver import sealing
-from flexdriver.backends.base import Access, AnyBackend, Host, Node
+from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Node
 from flexdriver.config import ClusterConfig, Config
 from flexdriver.control.leadership import Leadership
-from flexdriver.control.site import Request, Site, VolumeNote
-from flexdriver.errors import AbsentError, BusyError, RefusedError
+from flexdriver.control.site import Request, Site
+from flexdriver.errors import AbsentError, BusyError, DisputedError, DriverError, RefusedError
 from flexdriver.kube import objects
 from flexdriver.kube.api import Api, ConflictError
 from flexdriver.kube.objects import Secret
 from flexdriver.kube.records import Answer, HeldList, NodeRecord, VolumeRecord, volume_record_name
 from flexdriver.kube.view import View
 from flexdriver.locator import Chap, Locator
+from flexdriver.notes import VolumeNote
 
 BACKEND_LABEL = objects.PREFIX + "backend"
 
@@ -35,15 +36,18 @@ compare_and_swap = retry(
 
 class InCluster(Site):
     has_agents = True
+    watches_mounts = True
 
     def __init__(self, backend: str, config: Config, api: Api, view: View, leadership: Leadership) -> None:
         super().__init__(backend, config.state_dir)
         self._cluster = config.cluster or ClusterConfig()
+        self._driver = config.backend(backend).driver
         self._api = api
         self._view = view
         self._leadership = leadership
         self._claiming = threading.Lock()
         self.proof_of_off: ProofOfOff = super().is_off
+        self.is_paused: Callable[[], object] = lambda: False
 
     def later(self, job: Callable[[], None]) -> None:
         threading.Thread(target=job, name="list", daemon=True).start()
@@ -66,6 +70,33 @@ class InCluster(Site):
     def claimed_host(self, node: str) -> str | None:
         record = self._view.records.get(node)
         return record.spec.hosts.get(self.backend) if record else None
+
+    def knows(self, holder: Holder, besides: str) -> bool:
+        # Ubiquity's attachments came with no claim, but it named each host after its node.
+        node = self.claimant(holder.id) or holder.name
+        return node != besides and self._view.records.get(node) is not None
+
+    def machine_key(self, node: str) -> str:
+        record = self._view.records.get(node)
+        return record.status.public_key if record else ""
+
+    def mounted_on(self, name: str) -> dict[str, int]:
+        return {
+            record.name: each.generation
+            for record in self._view.records_by_mount[f"{self.backend}/{name}"]
+            for each in record.status.volumes[self.backend]
+            if each.alive and name in (each.pv, each.volume)
+        }
+
+    def has_other_user(self, node: str, volume: str, pv: str) -> bool:
+        twins = [each for each in self._view.pvs_by_volume[f"{self._driver}/{volume}"] if each.name != pv]
+        if not twins:
+            return False
+        # Kubernetes drops a PV from this list before it detaches it, so the last detach finds no other.
+        if {twin.attachment for twin in twins} & _attachments(self._api.get(objects.Node, node)):
+            return True
+        pods = (pod for pod in self._view.pods_by_node[node] if pod.status.phase == "Pending")
+        return any(self._view.pv_of(claim) in twins for pod in pods for claim in pod.claims)
 
     def claim(self, host: Host) -> None:
         node = host.node.name
@@ -97,7 +128,11 @@ class InCluster(Site):
 
     def clean(self, node: str, read: Callable[[], list[Locator]]) -> None:
         token, seconds = self._send_list(node, read), self._cluster.agent_timeout
-        if self._view.records.wait(node, lambda record: self._answer(record).token == token, seconds):
+        if record := self._view.records.wait(
+            node, lambda record: self._answer(record).covers(token), seconds
+        ):
+            if kept := self._answer(record).kept:
+                raise DisputedError(node, kept)
             return
         if error := self._answer(self._record(node)).error:
             raise BusyError(f"{node} could not cut off its stale devices: {error}")
@@ -107,7 +142,8 @@ class InCluster(Site):
         )
 
     def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:
-        self._send_list(node, read)
+        if not self.is_paused():  # Rule 12: no map waits for this list.
+            self._send_list(node, read)
 
     def may_have_leftovers(self, node: str, pv: str) -> bool:
         if (record := self._view.records.get(node)) is None:
@@ -132,16 +168,19 @@ class InCluster(Site):
 
     def note(self, name: str) -> VolumeNote | None:
         record = self._api.get(VolumeRecord, self._record_name(name))
-        return msgspec.convert(record.spec, VolumeNote) if record else None
+        return record.note if record else None
 
     def notes(self) -> list[VolumeNote]:
-        records = self._api.all(VolumeRecord, labels=f"{BACKEND_LABEL}={self.backend}")
-        return [msgspec.convert(record.spec, VolumeNote) for record in records]
+        notes = []
+        for record in self._api.all(VolumeRecord, labels=f"{BACKEND_LABEL}={self.backend}"):
+            with suppress(DriverError):  # Work on that one volume fails, and names the record.
+                notes.append(record.note)
+        return notes
 
     @compare_and_swap
     def change_note(self, name: str, change: Callable[[VolumeNote], VolumeNote]) -> None:
         record = self._api.get(VolumeRecord, self._record_name(name))
-        old = msgspec.convert(record.spec, VolumeNote) if record else VolumeNote(self.backend, name)
+        old = record.note if record else VolumeNote(self.backend, name)
         new = msgspec.to_builtins(change(old))
         if record is None:
             metadata = {"name": self._record_name(name), "labels": {BACKEND_LABEL: self.backend}}
@@ -201,12 +240,7 @@ class InCluster(Site):
         locators = read()
         sent = HeldList(os.urandom(8).hex(), tuple(map(str, locators)))
         spec: dict[str, object] = {"lists": {self.backend: {"token": sent.token, "locators": sent.locators}}}
-        # What was handed over before the storage was read, and is not listed, is over.
-        listed, handed = {locator.disk for locator in locators}, before.spec.locators.get(self.backend, {})
-        spent = {
-            "logins": before.spec.logins.get(self.backend, {}).keys() - listed,
-            "locators": {pv for pv, text in handed.items() if Locator.parse(text).disk not in listed},
-        }
+        spent = self._spent(before, {locator.disk for locator in locators})
         spec |= {field: {self.backend: dict.fromkeys(keys)} for field, keys in spent.items() if keys}
         self.check_acting()
         for record in self._versions(before):
@@ -217,6 +251,17 @@ class InCluster(Site):
                 self._api.patch(NodeRecord, node, {"metadata": version, "spec": spec})
                 return sent.token
         raise BusyError(f"another controller is sending lists to {node}; try again")
+
+    def _spent(self, record: NodeRecord, listed: set[str]) -> dict[str, set[str]]:
+        """Return the keys of what was handed over, where both the storage and Kubernetes call it over."""
+        handed = record.spec.locators.get(self.backend, {})
+        disks = {pv: Locator.parse(text).disk for pv, text in handed.items()}
+        attached = _attachments(self._view.nodes.get(record.name))
+        current = listed | {disk for pv, disk in disks.items() if f"{self._driver}/{pv}" in attached}
+        return {
+            "logins": record.spec.logins.get(self.backend, {}).keys() - current,
+            "locators": {pv for pv, disk in disks.items() if disk not in current},
+        }
 
     def _versions(self, first: NodeRecord) -> Iterator[NodeRecord]:
         """Yield a record, then fresh reads of it: the agent's own writes also cause conflicts."""
@@ -243,3 +288,7 @@ class InCluster(Site):
 
     def _login_secret(self, volume: str) -> Secret | None:
         return self._api.get(Secret, self._login_name(volume), self._cluster.namespace)
+
+
+def _attachments(node: objects.Node | None) -> set[str]:
+    return {each.name for each in node.status.volumes_attached} if node else set()

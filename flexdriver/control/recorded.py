@@ -8,9 +8,10 @@ with the node.
 from msgspec.structs import replace
 
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
-from flexdriver.control.site import Site, VolumeNote
+from flexdriver.control.site import Site
 from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.locator import Locator
+from flexdriver.notes import VolumeNote
 
 
 class RecordedHolders:
@@ -52,21 +53,15 @@ class RecordedHolders:
         def take(note: VolumeNote) -> VolumeNote:
             if note.holder not in ("", host.node.name):
                 raise RefusedError(f"the volume {volume.name} is attached to {note.holder}")
-            return replace(
-                note,
-                id=volume.id,
-                holder=host.node.name,
-                releasing=False,
-                locator=locator,
-                details=volume.details,
-            )
+            held = self._held_by(host.node.name, note)
+            return replace(held, id=volume.id, releasing=False, locator=locator, details=volume.details)
 
         self._site.change_note(volume.name, take)
         if self._maps:
             self._backend.map(volume, host)
 
     def access(self, volume: Volume, host: Host) -> Access:
-        note = self._site.note_of(volume)
+        note = self.refuse_namesake(volume, host.node.name)
         if note.holder != host.node.name or note.releasing:
             raise BusyError(f"the attachment of {volume.name} to {host.node.name} is unfinished")
         if not self._maps:
@@ -78,6 +73,8 @@ class RecordedHolders:
         parameters = [pair for pair in access.locator.parameters if pair[0] != "ask"]
         if self._site.has_agents:
             parameters.append(("ask", "1"))
+        if self._site.machine_key(host.node.name):
+            parameters.append(("generation", str(note.generation)))
         return replace(access, locator=replace(access.locator, parameters=tuple(parameters)))
 
     def revoke(self, volume: Volume, host: Host) -> None:
@@ -86,7 +83,7 @@ class RecordedHolders:
         self._site.change_note(
             volume.name,
             lambda note: (
-                replace(note, id=volume.id, holder=node, releasing=True)
+                replace(self._held_by(node, note), id=volume.id, releasing=True)
                 if note.holder in ("", node)
                 else note
             ),
@@ -95,10 +92,30 @@ class RecordedHolders:
     def unmap(self, volume: Volume, host: Host) -> None:
         if self._maps:
             self._backend.unmap(volume, host)
-        self._site.change_note(
-            volume.name,
-            lambda note: replace(note, holder="", releasing=False) if note.holder == host.node.name else note,
-        )
+        node = host.node.name
+
+        def release(note: VolumeNote) -> VolumeNote:
+            # Past what the node last reported, which stays in its record for as long as it is dead.
+            generation = max(note.generation, self._site.mounted_on(volume.name).get(node, 0)) + 1
+            freed = replace(note, holder="", machine=(), releasing=False) if note.holder == node else note
+            return replace(freed, generation=generation)
+
+        self._site.change_note(volume.name, release)
+
+    def refuse_namesake(self, volume: Volume, node: str) -> VolumeNote:
+        """Rule 13: only the machine that took a volume speaks for it, not one that has inherited its name."""
+        note = self._site.note_of(volume)
+        if note.is_held_by_namesake(node, self._site.machine_key(node)):
+            raise RefusedError("; ".join(note.namesake_complaint()))
+        return note
+
+    def _held_by(self, node: str, note: VolumeNote) -> VolumeNote:
+        reported = self._site.mounted_on(note.volume).get(node, 0)
+        if note.holder == node:
+            return replace(note, generation=max(note.generation, reported))
+        key = self._site.machine_key(node)
+        generation = max(note.generation + 1, reported)
+        return replace(note, holder=node, machine=(node, key) if key else (), generation=generation)
 
     def _learn(self, volume: Volume, host: Host) -> str:
         access = self._backend.access(volume, host)
@@ -107,10 +124,15 @@ class RecordedHolders:
         return str(access.locator)
 
     def _with_recorded(self, mapped: list[Holder], note: VolumeNote) -> list[Holder]:
-        if not note.holder:
-            return mapped
+        """A note restored from a backup may have forgotten a holder, so the nodes' reports count too."""
+        reports = self._site.mounted_on(note.volume)
+        nodes = {note.holder, *(node for node in reports if note.overlooks(reports[node]))} - {""}
+        recorded = {self._host_id(node): node for node in sorted(nodes)}
+        others = (holder for holder in mapped if holder.id not in recorded)
+        return [*(Holder(host_id, node) for host_id, node in recorded.items()), *others]
+
+    def _host_id(self, node: str) -> str:
         try:
-            host_id = self._backend.host(self._site.node(note.holder)).id
+            return self._backend.host(self._site.node(node)).id
         except AbsentError:
-            host_id = note.holder  # Still the holder, though nothing else is known of it.
-        return [Holder(host_id, note.holder), *(holder for holder in mapped if holder.id != host_id)]
+            return node  # Still a holder, though nothing else is known of it.

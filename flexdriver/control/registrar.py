@@ -2,11 +2,15 @@
 
 from contextlib import suppress
 
+from flexdriver.control.failover.pause import paused_until
 from flexdriver.control.runtime import Runtime
 from flexdriver.control.service import Service
-from flexdriver.errors import AbsentError
+from flexdriver.errors import AbsentError, DisputedError
+from flexdriver.kube.objects import Node
 from flexdriver.kube.records import NodeRecord
 from flexdriver.names import UBIQUITY_DRIVER
+
+_PAUSE_CHECK = 30
 
 
 class Registrar(Service):
@@ -28,7 +32,21 @@ class Registrar(Service):
         elif (record.spec.provider_id, record.spec.address) != (node.spec.provider_id, node.address):
             api.patch(NodeRecord, key, {"spec": spec})
         else:
+            self._note_initiators(node, record)
             self._introduce(record)
+            for answer in record.status.answers.values():
+                if answer.kept:
+                    message = f"nothing was cut off: {DisputedError(key, answer.kept)}"
+                    self.runtime.events.warning(node, "StorageDisagrees", message)
+
+    def _note_initiators(self, node: Node, record: NodeRecord) -> None:
+        """Keep the initiators under which the node's volumes were mapped, for as long as it has any."""
+        if change := record.initiator_change():
+            self.runtime.events.warning(node, "InitiatorChanged", f"the node {'; '.join(change)}")
+        elif record.spec.initiators != record.status.initiators:
+            self.runtime.api.patch(
+                NodeRecord, record.name, {"spec": {"initiators": record.status.initiators}}
+            )
 
     def _settle_requests(self, record: NodeRecord) -> None:
         """Start the clock on a dead controller's requests now, not when a fence is waiting."""
@@ -41,5 +59,8 @@ class Registrar(Service):
         """Send a first list: it is how a node learns the locators of what Ubiquity attached."""
         attacher = self.runtime.attachers.get(UBIQUITY_DRIVER)
         if attacher and record.status.version and attacher.site.backend not in record.spec.lists:
-            with suppress(AbsentError):  # The array has no such host.
+            if paused_until(self.runtime):
+                self.queue.add(record.name, after=_PAUSE_CHECK)
+                return
+            with suppress(AbsentError, DisputedError):  # The array has no such host, or drift will tell.
                 attacher.clean(record.name)

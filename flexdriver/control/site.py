@@ -8,15 +8,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from flexdriver.backends.base import Access, AnyBackend, Host, Node, Volume
+from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Node, Volume
 from flexdriver.files import file_for, locked
 from flexdriver.locator import Chap, Locator
+from flexdriver.notes import VolumeNote as VolumeNote
 
 # Longer than any one operation on a cloud disk, and shorter than the launcher's patience.
 _LOCK_SECONDS = 300
 
 Change = Literal["map", "unmap"]
-Origin = Literal["", "empty", "adopted", "cloned"]
 
 
 class Request(Struct, frozen=True):
@@ -24,33 +24,12 @@ class Request(Struct, frozen=True):
     volume: str
 
 
-class VolumeNote(Struct, frozen=True, rename="camel", omit_defaults=True):
-    """What no storage API can remember about a volume."""
-
-    backend: str
-    volume: str
-    id: str = ""
-    """The note is void if the volume of that name now has another id."""
-    origin: Origin = ""
-    """ "empty" lasts only until a node may have mounted it."""
-    offered_to: str = ""
-    """The one host that was told that the volume is unused."""
-    for_claim: str = ""
-    """NAMESPACE/NAME of the claim that it is being made for, until it has its PV."""
-
-    # Only for storage that cannot fence:
-    holder: str = ""
-    """A node's name."""
-    releasing: bool = False
-    """The holder may not log in any more, but is not yet known to have stopped writing."""
-    locator: str = ""
-    details: dict[str, str] = {}
-
-
 class Site(ABC):
     """One backend's surroundings."""
 
     has_agents: bool
+    watches_mounts = False
+    """Something here marks a new volume's note once it has been mounted."""
 
     def __init__(self, backend: str, state_dir: Path) -> None:
         self.backend = backend
@@ -85,6 +64,22 @@ class Site(ABC):
         """Return the id of the host that a node has claimed."""
         return None
 
+    def knows(self, holder: Holder, besides: str) -> bool:
+        """Say whether a holder is known to be another machine than that node. By hand, the caller knows."""
+        return True
+
+    def machine_key(self, node: str) -> str:
+        """Return what tells the machine that now has a node's name from any that had it before."""
+        return ""
+
+    def mounted_on(self, name: str) -> dict[str, int]:
+        """Return the nodes that last reported a volume or PV mounted and alive, with its generation."""
+        return {}
+
+    def has_other_user(self, node: str, volume: str, pv: str) -> bool:
+        """Say whether the node needs the volume for another PV than this one."""
+        return False
+
     def requests(self, node: str) -> dict[str, Request]:
         """Return, by token, the changes to a host that were begun and whose outcome is not known."""
         return self._requests.get(node, {}).copy()
@@ -101,7 +96,10 @@ class Site(ABC):
 
     @abstractmethod
     def clean(self, node: str, read: Callable[[], list[Locator]]) -> None:
-        """Have the node cut off every device that read() does not list. Raise unless it has."""
+        """Have the node cut off every device that read() does not list. Raise unless it has.
+
+        DisputedError means that it has, but for those that are in use and still work.
+        """
 
     @abstractmethod
     def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.site import Origin, VolumeNote
-from flexdriver.errors import AbsentError, InputError, RefusedError
+from flexdriver.errors import AbsentError, DisputedError, InputError, RefusedError
 from flexdriver.names import check_name
+from flexdriver.notes import Origin, VolumeNote
 from flexdriver.units import format_size
 
 
@@ -26,17 +26,22 @@ class Volumes:
         with self._site.lock_volume(new.name):
             self._site.check_acting()
             existing = self._existing(new.name)
-            if existing is None:
+            earlier = self._site.note(new.name)
+            # The storage may only be hiding the volume that the note is about, with all its data.
+            in_doubt = existing is None and earlier is not None and bool(earlier.id) and not new.source
+            if existing is None and not in_doubt:
                 # Noted first: afterwards nothing would tell a new volume from one that has been used.
                 self._note(new.name, self._origin(new), for_claim)
-            elif new.source and self._site.note_of(existing).origin != "cloned":
+            elif existing and new.source and self._site.note_of(existing).origin != "cloned":
                 raise RefusedError(f"the volume {new.name} exists already, and is not a copy")
             try:
                 volume = self._backend.create(new)
             except (InputError, RefusedError):
-                if existing is None and not for_claim and self._existing(new.name) is None:
+                if not (existing or in_doubt or for_claim) and self._existing(new.name) is None:
                     self._site.forget(new.name)
                 raise
+            if in_doubt and earlier and earlier.id != volume.id:
+                self._note(new.name, self._origin(new), for_claim)
             if (note := self._site.note(new.name)) and not note.id:
                 self._site.change_note(new.name, lambda note: replace(note, id=volume.id))
         if volume.size < new.size:
@@ -61,6 +66,8 @@ class Volumes:
             volume = self._existing(name)
             self._site.check_acting()
             if volume is None:
+                if (note := self._site.note(name)) and note.holder:  # Nothing else says who writes to it.
+                    raise DisputedError(note.holder, [name])
                 self._backend.abandon(name)
             else:
                 with suppress(AbsentError):

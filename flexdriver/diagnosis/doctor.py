@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from flexdriver.diagnosis.picture import Picture, condition
+from flexdriver.errors import DisputedError
 from flexdriver.findings import Finding
 from flexdriver.kube.objects import PersistentVolume, Pod, StorageClass
 from flexdriver.node.checks import MASTER_SUBJECTS, SAN_TYPES
@@ -22,6 +23,7 @@ def cluster_findings(picture: Picture) -> Iterator[Finding]:
 
 
 def storage_findings(report: StorageReport) -> Iterator[Finding]:
+    yield from report.findings
     for storage in report.drivers.values():
         subject = f"backend {storage.backend}"
         if storage.error:
@@ -75,8 +77,14 @@ def node_faults(picture: Picture, node: str) -> Iterator[Finding]:
     yield from (
         _on(node, each) for each in picture.agent_findings(node) if each.subject not in MASTER_SUBJECTS
     )
+    if change := record.initiator_change():
+        yield Finding("error", subject, *change)
     for backend, answer in record.status.answers.items():
-        if answer.error:
+        if answer.kept:
+            finding = Finding("error", subject, *str(DisputedError(node, answer.kept)).split("; "))
+            if not (picture.report and finding in picture.report.findings):
+                yield finding
+        elif answer.error:
             message = f"cannot cut off its stale devices of {backend}, so it gets no volume: {answer.error}"
             yield Finding("error", subject, message, f"mend that, or reboot {node}")
     if picture.report and record.status.version != picture.report.version:
@@ -114,6 +122,7 @@ def pv_faults(picture: Picture, pv: PersistentVolume) -> Iterator[Finding]:
             "warning" if pv.status.phase == "Released" else "error",
             subject,
             f"names the volume {pv.volume}, which does not exist on the storage",
+            "check the backend's installation, address and pool; "
             f"if it is there under another name: flexdriver volume adopt REFERENCE {pv.volume}; "
             f"to restore a snapshot: flexdriver volume create {pv.volume} --from SNAPSHOT",
         )
@@ -130,7 +139,7 @@ def _shared_initiators(picture: Picture) -> Iterator[Finding]:
         return
     first: dict[str, str] = {}
     for node, record in sorted(picture.records.items()):
-        for initiator in (*record.status.iqns, *record.status.wwpns) if node in picture.nodes else ():
+        for initiator in record.status.initiators if node in picture.nodes else ():
             if (owner := first.setdefault(initiator, node)) != node:
                 remedy = "give it its own in /etc/iscsi/initiatorname.iscsi, and restart iscsid"
                 yield Finding(

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from msgspec import field
+from msgspec import ValidationError, convert, field
 
+from flexdriver.errors import DriverError
 from flexdriver.kube.objects import Object, Part
-from flexdriver.names import digest
+from flexdriver.notes import VolumeNote
+from flexdriver.notes import volume_record_name as volume_record_name
 
 API = "flexdriver.io/v1"
 
 
 class HeldList(Part, frozen=True):
-    """All that a host holds on one backend. The agent cuts off every other device of that backend."""
+    """All that a host holds on one backend. The agent cuts off every other that is dead or unused."""
 
     token: str
     """New for each list, even if the locators are the same."""
@@ -23,6 +25,8 @@ class NodeRecordSpec(Part, frozen=True):
 
     provider_id: str = field(default="", name="providerID")
     address: str = ""
+    initiators: tuple[str, ...] = ()
+    """As they were when the node last had nothing mounted."""
     hosts: dict[str, str] = {}
     """The storage's id for this machine. No two nodes may have the same."""
     lists: dict[str, HeldList] = {}
@@ -39,6 +43,13 @@ class Answer(Part, frozen=True):
     """The last list that was carried out in full."""
     error: str = ""
     """Why the list after that one has not been. Clear it with null."""
+    seen: str = ""
+    """The last list, if it was carried out but for `kept`. A release that knows only `token` maps nothing."""
+    kept: tuple[str, ...] = ()
+    """The volumes that it left out, and that are in use and still work."""
+
+    def covers(self, token: str) -> bool:
+        return token in (self.token, self.seen)
 
 
 class NodeVolume(Part, frozen=True):
@@ -47,6 +58,14 @@ class NodeVolume(Part, frozen=True):
     mounted: bool = False
     dead: bool = False
     """Cut off while it was mounted: whatever uses that mount must be restarted."""
+    volume: str = ""
+    """Its name on the storage, where that is not the PV's."""
+    generation: int = 0
+    """From its locator."""
+
+    @property
+    def alive(self) -> bool:
+        return self.mounted and not self.dead
 
 
 class NodeRecordStatus(Part, frozen=True):
@@ -62,6 +81,10 @@ class NodeRecordStatus(Part, frozen=True):
     findings: tuple[dict[str, str], ...] = ()
     """What `doctor` would find wrong on the node."""
 
+    @property
+    def initiators(self) -> tuple[str, ...]:
+        return (*self.iqns, *self.wwpns)
+
 
 class NodeRecord(Object, frozen=True):
     """One per node, under the node's name. It outlives the Node."""
@@ -72,27 +95,38 @@ class NodeRecord(Object, frozen=True):
     spec: NodeRecordSpec = field(default_factory=NodeRecordSpec)
     status: NodeRecordStatus = field(default_factory=NodeRecordStatus)
 
+    def initiator_change(self) -> tuple[str, str] | None:
+        """Return the cause and the remedy, if the node has lost an initiator under its mounted volumes."""
+        lost = [each for each in self.spec.initiators if each not in self.status.initiators]
+        if not (lost and any(each.alive for volumes in self.status.volumes.values() for each in volumes)):
+            return None
+        return (
+            f"had the initiator {', '.join(lost)} when its volumes were mapped, and now has "
+            f"{', '.join(self.status.initiators) or 'none'}, so they may not fail over",
+            "change it back, or give the host the new one on the storage and drain the node",
+        )
+
     def unanswered(self, backend: str) -> HeldList | None:
         sent = self.spec.lists.get(backend)
-        return sent if sent and sent.token != self.status.answers.get(backend, Answer()).token else None
+        return sent if sent and not self.status.answers.get(backend, Answer()).covers(sent.token) else None
 
 
 class VolumeRecord(Object, frozen=True):
-    """A volume's note: see control.site.VolumeNote. A node may log in only if `admits` says so."""
+    """A volume's note. The spec stays untyped, so that a patch can leave a later release's fields alone."""
 
     API = API
     PLURAL = "volumerecords"
 
     spec: dict[str, Any] = {}
 
-    def admits(self, node: str) -> bool:
-        return self.spec.get("holder") == node and not self.spec.get("releasing")
-
-
-def volume_record_name(backend: str, volume: str) -> str:
-    """Names that differ only in what Kubernetes forbids in its own must still differ."""
-    readable = "".join(letter if letter.isalnum() else "-" for letter in f"{backend}-{volume}".lower())
-    return f"{readable[:100]}-{digest(f'{backend}/{volume}', 12)}"
+    @property
+    def note(self) -> VolumeNote:
+        try:
+            return convert({"backend": "", "volume": "", **self.spec}, VolumeNote)
+        except ValidationError as error:
+            raise DriverError(
+                f"a volume's record is damaged ({error}); run: kubectl edit volumerecord {self.name}"
+            ) from None
 
 
 class TaskSpec(Part, frozen=True):

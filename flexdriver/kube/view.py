@@ -29,6 +29,16 @@ class View:
             lambda record: [f"{backend}/{host}" for backend, host in record.spec.hosts.items()]
         )
         """By BACKEND/HOST_ID."""
+        self.records_by_mount = self.records.index(
+            lambda record: [
+                f"{backend}/{name}"
+                for backend, volumes in record.status.volumes.items()
+                for each in volumes
+                if each.alive
+                for name in {each.pv, each.volume or each.pv}
+            ]
+        )
+        """By BACKEND/PV and BACKEND/VOLUME: the nodes that last reported it mounted and alive."""
 
     def start(self) -> None:
         for mirror in self.mirrors:

@@ -6,14 +6,13 @@ import select
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from flexdriver import __version__, sealing
-from flexdriver.config import Config, load_config
-from flexdriver.errors import InputError
 from flexdriver.files import locked
 from flexdriver.findings import Finding
 from flexdriver.kube.api import Api
@@ -22,7 +21,8 @@ from flexdriver.kube.records import NodeRecord, NodeRecordStatus
 from flexdriver.kube.work import WorkQueue
 from flexdriver.names import this_node
 from flexdriver.node import identity
-from flexdriver.node.agent_holder import serve_questions
+from flexdriver.node.agent_config import NodeConfig, kubeconfig_of, load_cluster_config
+from flexdriver.node.agent_holder import serve_questions, was_taken
 from flexdriver.node.agent_lists import Lists
 from flexdriver.node.agent_log import LogFollower
 from flexdriver.node.agent_memory import Memory
@@ -54,10 +54,9 @@ class CheckPauses:
 
 class Agent:
     def __init__(self, service_account: Path | None) -> None:
-        self._config = _cluster_config()
-        self._complaint = ""
+        self._config = NodeConfig(load_cluster_config())
         self._node = this_node()
-        self._api = Api(_kubeconfig(self._config), service_account)
+        self._api = Api(kubeconfig_of(self._config.in_use), service_account)
         self._records = Mirror(self._api, NodeRecord, fields=f"metadata.name={self._node}")
         self._publishing = WorkQueue("status of", self._publish, workers=1, max_retry=2)
         self._checking = WorkQueue("checks of", self._check_machine, workers=1)
@@ -68,17 +67,21 @@ class Agent:
     def run(self) -> NoReturn:
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: os._exit(0))  # All that the threads do can be repeated.
-        state_dir = self._config.state_dir
+        state_dir = self._config.in_use.state_dir
         with locked(state_dir / "node" / "agent.lock", "this node (is a second agent running?)"):
             log.info("flexdriver %s agent on %s", __version__, self._node)
             memory = Memory(state_dir)
             self._public_key = sealing.public_key(memory.private_key)
-            self._lists = Lists(state_dir, self._node, self._records, memory, swept=self._publish_soon)
+            taken = partial(was_taken, self._api, self._node)
+            self._lists = Lists(self._config, self._node, self._records, memory, self._publish_soon, taken)
             upkeep = Upkeep(state_dir)
-            serve_questions(state_dir, self._api, self._node)
+            # From a queue, which tries again: a read-only disk has no room for the socket.
+            serve = partial(serve_questions, state_dir, self._api, key=self._public_key)
+            socket = WorkQueue("socket of", serve, workers=1, max_retry=5)
+            socket.add(self._node)
             self._records.subscribe(lambda old, new: self._publish_soon())
             self._checking.add(self._node)
-            for part in self._lists, upkeep, self._checking, self._publishing, self._records:
+            for part in socket, self._lists, upkeep, self._checking, self._publishing, self._records:
                 part.start()
             self._watch_machine(upkeep)
 
@@ -88,7 +91,7 @@ class Agent:
         table.register(os.open("/proc/self/mountinfo", os.O_RDONLY), select.POLLPRI)
         next_review = next_config = 0.0
         while True:
-            follower.copy_new_lines(self._config.log_file)
+            follower.copy_new_lines(self._config.in_use.log_file)
             now = time.monotonic()
             if now >= next_config:
                 next_config = now + _CONFIG_EVERY
@@ -101,22 +104,15 @@ class Agent:
             time.sleep(_TICK)
 
     def _follow_config(self) -> None:
-        try:
-            config, complaint = _cluster_config(), ""
-        except InputError as error:
-            config, complaint = self._config, str(error)
-        if complaint != self._complaint:
-            if complaint:
-                log.error("keeping the last good config: %s", complaint)
-            self._complaint = complaint
-            self._publish_soon()
-        if (config.state_dir, _kubeconfig(config)) != (self._config.state_dir, _kubeconfig(self._config)):
+        complaint = self._config.complaint
+        if self._config.follow():
             log.info("the config has changed; starting again")
             start_again()
-        self._config = config
+        if complaint != self._config.complaint:
+            self._publish_soon()
 
     def _check_machine(self, node: str) -> None:
-        self._findings = list(machine_findings(self._config))
+        self._findings = list(machine_findings(self._config.in_use))
         self._publish_soon()
         self._checking.add(node, after=self._check_pauses.after(self._findings))
 
@@ -136,7 +132,8 @@ class Agent:
     def _status(self, record: NodeRecord) -> NodeRecordStatus:
         # Before the survey, so that an answer never comes without the mounts that its list killed.
         answers = self._lists.answers(record)
-        findings = [Finding("error", "config", self._complaint, "correct it")] if self._complaint else []
+        complaint = self._config.complaint
+        findings = [Finding("error", "config", complaint, "correct it")] if complaint else []
         return NodeRecordStatus(
             version=__version__,
             boot_id=identity.boot_id(),
@@ -144,7 +141,7 @@ class Agent:
             wwpns=identity.wwpns(),
             public_key=self._public_key,
             answers=answers,
-            volumes=survey(self._config.state_dir),
+            volumes=survey(self._config.in_use.state_dir),
             findings=tuple(map(msgspec.structs.asdict, [*findings, *self._findings])),
         )
 
@@ -158,14 +155,3 @@ def _merge_patch(old: NodeRecordStatus, new: NodeRecordStatus) -> object:
         return {key: patch(before.get(key), after.get(key)) for key in {*before, *after}}
 
     return patch(msgspec.to_builtins(old), msgspec.to_builtins(new))
-
-
-def _cluster_config() -> Config:
-    config = load_config()
-    if not config.cluster:
-        raise InputError("the agent serves a cluster, and the config has no [cluster] table")
-    return config
-
-
-def _kubeconfig(config: Config) -> Path | None:
-    return config.cluster.kubeconfig if config.cluster else None

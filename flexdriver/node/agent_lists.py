@@ -4,15 +4,16 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 from flexdriver import sealing
-from flexdriver.errors import RefusedError
+from flexdriver.errors import DisputedError, RefusedError
 from flexdriver.kube.mirror import Mirror
 from flexdriver.kube.records import Answer, NodeRecord
 from flexdriver.kube.work import WorkQueue
 from flexdriver.locator import Locator
 from flexdriver.names import check_name
+from flexdriver.node.agent_config import NodeConfig
 from flexdriver.node.agent_memory import Memory
 from flexdriver.node.latest import save_locators
 from flexdriver.node.logins import save_chap
@@ -25,17 +26,20 @@ log = logging.getLogger(__name__)
 
 
 class Lists:
-    """Each list is carried out once. A second time it could cut off a volume that was mapped in between."""
+    """Each list is carried out once. Later it is old evidence, and may omit what was mapped in between."""
 
     def __init__(
         self,
-        state_dir: Path,
+        config: NodeConfig,
         node: str,
         records: Mirror[NodeRecord],
         memory: Memory,
         swept: Callable[[], None],
+        was_taken: Callable[[str, str, Locator], bool],
     ) -> None:
-        self._state_dir = state_dir
+        self._config = config
+        self._state_dir = config.in_use.state_dir
+        self._was_taken = was_taken
         self._node = node
         self._records = records
         self._memory = memory
@@ -54,10 +58,14 @@ class Lists:
     def answers(self, record: NodeRecord) -> dict[str, Answer]:
         answers = {}
         for backend in record.spec.lists:
-            token = record.status.answers.get(backend, Answer()).token
-            if record.unanswered(backend):
-                token = self._memory.done(backend)
-            answers[backend] = Answer(token, self._errors.get(backend, ""))
+            shown, error = record.status.answers.get(backend, Answer()), self._errors.get(backend, "")
+            done, kept = self._memory.outcome(backend)
+            if kept:
+                answers[backend] = Answer(
+                    shown.token, error or str(DisputedError(self._node, kept)), done, kept
+                )
+            else:
+                answers[backend] = Answer(done if record.unanswered(backend) else shown.token, error)
         return answers
 
     def _record_changed(self, old: NodeRecord | None, new: NodeRecord | None) -> None:
@@ -79,20 +87,25 @@ class Lists:
     def _carry_out(self, backend: str) -> None:
         record = self._records.get(self._node)
         pending = record.unanswered(backend) if record else None
-        if not pending or pending.token == self._memory.done(backend):
+        if not (record and pending) or pending.token == self._memory.done(backend):
             return
         try:
             listed = [Locator.parse(each) for each in pending.locators]
             # No locator of an earlier map may outlive the answer. A full disk must not stop the cut.
             with suppress(OSError):
                 self._save_locators(backend)
-            sweep(self._state_dir, check_name(backend, "backend"), listed)
+            was_taken = partial(self._was_taken, backend)
+            kept = sweep(
+                self._state_dir, check_name(backend, "backend"), listed, was_taken, self._config.in_use
+            )
+            if backend in record.spec.hosts:
+                self._config.require_in_step(backend)
         except Exception as error:
             self._errors[backend] = describe(error)
             raise
         else:
             self._errors.pop(backend, None)
-            self._memory.mark_done(backend, pending.token)
+            self._memory.mark_done(backend, pending.token, kept)
             log.info("carried out the list %s for %s: %d held", pending.token, backend, len(listed))
         finally:
             self._logins.add(backend)  # The sweep may have dropped one that is newer than its list.

@@ -1,12 +1,14 @@
 """What the agent keeps across restarts, in STATE_DIR/node/agent.json."""
 
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flexdriver import sealing
 from flexdriver.errors import DriverError
@@ -17,6 +19,7 @@ class _Saved(Struct):
     version: Literal[1]
     private_key: str
     done: dict[str, str] = {}
+    kept: dict[str, tuple[str, ...]] = {}
 
 
 class Memory:
@@ -36,9 +39,18 @@ class Memory:
         """Return the token of the last list that was carried out."""
         return self._saved.done.get(backend, "")
 
-    def mark_done(self, backend: str, token: str) -> None:
+    def outcome(self, backend: str) -> tuple[str, tuple[str, ...]]:
+        """Return that token, and the volumes that were kept against that list."""
+        saved = self._saved
+        return saved.done.get(backend, ""), saved.kept.get(backend, ())
+
+    def mark_done(self, backend: str, token: str, kept: Iterable[str] = ()) -> None:
         with self._lock:
-            self._saved.done = {**self._saved.done, backend: token}
+            old = self._saved
+            # In one step: the token without its `kept` would say that the node is clean.
+            self._saved = replace(
+                old, done={**old.done, backend: token}, kept={**old.kept, backend: tuple(kept)}
+            )
             with suppress(OSError):  # The record's status says the same a moment later.
                 self._save()
 

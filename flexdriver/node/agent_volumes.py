@@ -12,6 +12,7 @@ from flexdriver.node import mountinfo
 from flexdriver.node.connect import permission_to_log_in
 from flexdriver.node.state import StateFile, VolumeState, readable_states
 from flexdriver.node.sweep import finish_if_unused
+from flexdriver.notes import generation_of
 
 _WORKERS = 4
 
@@ -30,8 +31,15 @@ def survey(state_dir: Path) -> dict[str, tuple[NodeVolume, ...]]:
             continue
         if numbers:
             in_use = bool(numbers & mounted)
-            disk = Locator.parse(state.locator).disk
-            volume = NodeVolume(state.pv, disk, mounted=in_use, dead=in_use and state.phase == "cut")
+            locator = Locator.parse(state.locator)
+            volume = NodeVolume(
+                state.pv,
+                locator.disk,
+                mounted=in_use,
+                dead=in_use and state.phase == "cut",
+                volume=state.volume if state.volume != state.pv else "",
+                generation=generation_of(locator),
+            )
             volumes[file.backend] = (*volumes.get(file.backend, ()), volume)
     return volumes
 

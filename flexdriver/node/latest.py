@@ -7,6 +7,7 @@ waits, kubelet keeps passing the old one, whose LUN leads nowhere or to another 
 from collections.abc import Mapping
 from pathlib import Path
 
+from flexdriver.errors import DriverError, InputError
 from flexdriver.files import file_for, write_atomically
 from flexdriver.locator import Locator
 from flexdriver.names import check_name
@@ -26,10 +27,17 @@ def save_locators(state_dir: Path, backend: str, by_pv: Mapping[str, str]) -> No
 def latest_locator(state_dir: Path, backend: str, pv: str, given: Locator | None) -> Locator | None:
     """Return the locator to use in place of kubelet's. It never leads to another disk than that one."""
     try:
-        latest = Locator.parse(_file(state_dir, backend, pv).read_text())
+        latest = read_locator(_file(state_dir, backend, pv))
     except FileNotFoundError:
         return given
     return latest if given is None or given.disk == latest.disk else given
+
+
+def read_locator(path: Path) -> Locator:
+    try:
+        return Locator.parse(path.read_text(errors="replace"))
+    except InputError:
+        raise DriverError(f"{path} is damaged or from a newer driver; delete it") from None
 
 
 def _folder(state_dir: Path, backend: str) -> Path:

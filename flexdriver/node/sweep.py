@@ -1,32 +1,50 @@
 """Cuts off and removes the devices of volumes that this machine no longer holds."""
 
 import logging
+import os
 import threading
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from flexdriver.config import Config
 from flexdriver.errors import BusyError, DriverError
 from flexdriver.locator import Locator
-from flexdriver.node import logins, mountinfo, mounts, ubiquity
+from flexdriver.node import logins, mountinfo, mounts, probe, ubiquity
 from flexdriver.node.state import StateFile, VolumeState, state_files
+from flexdriver.node.transport import Transport
 from flexdriver.protocol import describe
 
 LOCK_SECONDS = 45
 
+WasTaken = Callable[[str, Locator], bool]
+"""Has the controller recorded that it took this volume, with this locator, from this node?"""
+
 log = logging.getLogger(__name__)
 
 
-def sweep(state_dir: Path, backend: str, listed: list[Locator]) -> None:
-    """Cut off each of a backend's volumes that is not listed, even if it is in use.
+def sweep(
+    state_dir: Path,
+    backend: str,
+    listed: list[Locator],
+    was_taken: WasTaken = lambda volume, locator: False,
+    config: Config | None = None,
+) -> list[str]:
+    """Rules 4 and 11: cut off each of a backend's volumes that is not listed, unless it evidently works.
 
-    Raise unless every cut is sure. What cannot be removed yet is left for the agent, or the next call-out.
+    Return the names of those that were kept. Raise unless every cut is sure. What cannot be removed yet is
+    left for the agent, or the next call-out.
     """
     disks = {locator.disk for locator in listed}
+    kept: list[VolumeState] = []
     failures: list[str] = []
 
     def sweep_one(file: StateFile) -> None:
         try:
-            _sweep_one(file, disks)
+            if state := _sweep_one(file, disks, was_taken):
+                kept.append(state)
         except Exception as error:
             failures.append(f"{file.path.stem}: {describe(error)}")
 
@@ -39,30 +57,73 @@ def sweep(state_dir: Path, backend: str, listed: list[Locator]) -> None:
     for thread in threads:
         thread.join()
     try:
-        ubiquity.sweep(state_dir, backend, listed)
+        ubiquity.sweep(state_dir, backend, listed, config)
     except Exception as error:
         failures.append(f"Ubiquity's mounts: {describe(error)}")
-    logins.forget_others(state_dir, backend, disks)
     if failures:
         raise DriverError(f"cannot cut off stale devices on this node: {'; '.join(sorted(failures))}")
+    with suppress(OSError):  # The next sweep tries again.
+        logins.forget_others(state_dir, backend, disks | {Locator.parse(each.locator).disk for each in kept})
+    return sorted({state.volume or state.pv for state in kept})
 
 
-def _sweep_one(file: StateFile, disks: set[str]) -> None:
-    def stale() -> VolumeState | None:
+def _sweep_one(file: StateFile, disks: set[str], was_taken: WasTaken) -> VolumeState | None:
+    """Return the volume's state if it is kept although it is not listed."""
+
+    def unlisted() -> VolumeState | None:
         state = file.read()
         return state if state and Locator.parse(state.locator).disk not in disks else None
 
-    if not (state := stale()):
-        return
+    if not (state := unlisted()):
+        return None
     with ExitStack() as held:
         try:
             held.enter_context(file.lock(seconds=0.5))
         except BusyError:
+            if _must_stay(file, state, was_taken, has_call=True):
+                return state
             # The lock's holder may be waiting for the very I/O that the cut will fail.
             file.transport(state).cut_off()
             held.enter_context(file.lock(LOCK_SECONDS))
-        if state := stale():
-            finish_if_unused(file, cut(file, state))
+        if not (state := unlisted()):
+            return None
+        if _must_stay(file, state, was_taken, has_call=False):
+            log.warning("keeping %s: the storage does not list it, but it is in use and answers", state.pv)
+            return state
+        finish_if_unused(file, cut(file, state))
+    return None
+
+
+def _must_stay(file: StateFile, state: VolumeState, was_taken: WasTaken, *, has_call: bool) -> bool:
+    """Rule 11: being left out of a list proves nothing against a device that is in use and still answers."""
+    if state.phase != "connected":
+        return False
+    transport = file.transport(state)
+    numbers = transport.device_numbers()
+    devices = {mount.device_path() for mount in mountinfo.mounts_of(numbers)} or {
+        device for device in map(_device_path, numbers) if has_call or _is_mounted_in_container(device)
+    }
+    if not any(_answers(transport, device) for device in devices):
+        return False
+    # Where the storage cannot fence, a device answers for ever. There the controller's record decides.
+    return not was_taken(state.volume or state.pv, transport.locator)
+
+
+def _answers(transport: Transport, device: Path) -> bool:
+    """Any other OSError is this machine's own trouble, and says nothing about the device."""
+    try:
+        transport.verify(device)
+    except (DriverError, FileNotFoundError):
+        return False
+    return True
+
+
+def _is_mounted_in_container(device: Path) -> bool:
+    return device.exists() and probe.mounted_type(device) is not None
+
+
+def _device_path(number: int) -> Path:
+    return Path("/dev", Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve().name)
 
 
 def cut(file: StateFile, state: VolumeState) -> VolumeState:
@@ -72,7 +133,11 @@ def cut(file: StateFile, state: VolumeState) -> VolumeState:
     file.transport(state).cut_off()
     if state.phase == "connected":
         log.warning("cut off %s, which this node no longer holds", state.pv)
-    return file.write(state, phase="cut")
+    try:
+        return file.write(state, phase="cut")
+    except OSError as error:  # The devices are dead all the same, and every use begins by asking them.
+        log.warning("cannot note that %s is cut off: %s", state.pv, describe(error))
+        return replace(state, phase="cut")
 
 
 def remove(file: StateFile, state: VolumeState) -> None:

@@ -79,9 +79,9 @@ def drop_link(target: Path) -> None:
         folder.rmdir()
 
 
-def sweep(state_dir: Path, backend: str, listed: list[Locator]) -> None:
+def sweep(state_dir: Path, backend: str, listed: list[Locator], config: Config | None) -> None:
     """Cut off the volumes that Ubiquity connected and that this node no longer holds."""
-    if not ROOT.is_dir() or backend != _backend(load_config()):
+    if not ROOT.is_dir() or backend != _backend(config or load_config()):
         return
     ids = {locator.id for locator in listed}
     for folder in filter(_is_volume_folder, sorted(ROOT.iterdir())):

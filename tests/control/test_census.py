@@ -46,7 +46,8 @@ def test_a_reading_that_is_old_when_it_ends_fails(clock):
 def test_the_controller_answers_isattached_from_one_list(attacher, array, site):
     site.claimant = lambda host: host
     array.maps = {("db", "a"): 0, ("logs", "a"): 1}
+    controller = Mock(_runtime=Mock(attachers={"driver": attacher}))
     for name in "db", "logs":
         call = Call("isattached", [json.dumps({"volume": name}), "a"])
-        assert Controller._answer(Mock(), attacher, call) == {"status": "Success", "attached": True}
+        assert Controller._answer(controller, "driver", call) == {"status": "Success", "attached": True}
         array.hooks["find"] = Mock(side_effect=ThrottledError("too many requests"))

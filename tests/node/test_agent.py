@@ -134,6 +134,7 @@ def test_it_publishes_the_node_and_then_writes_only_on_change(agent, machine):
 def test_a_list_cuts_a_mounted_volume_and_its_remains_go_with_the_pod(agent, machine):
     lost, held = machine.volume("lost"), machine.volume("held")
     lost.up(), held.up()
+    lost.detach()
     agent.clean("one", held)
     assert agent.volumes() == {"held": {"mounted"}, "lost": {"mounted", "dead"}}
     with pytest.raises(OSError):  # noqa: PT011 - EIO or EROFS, as the journal finds out
@@ -142,6 +143,50 @@ def test_a_list_cuts_a_mounted_volume_and_its_remains_go_with_the_pod(agent, mac
     machine.call("unmount", lost.pod())
     soon(lambda: agent.volumes() == {"held": {"mounted"}}, "the removal of what was cut")
     assert mountinfo.mount_at(lost.staging) is None
+
+
+def test_a_wrong_list_cuts_nothing_and_gets_no_answer_that_an_earlier_controller_would_map_on(agent, machine):
+    volume = machine.volume()
+    pod = volume.up()
+    agent.send("short")
+    soon(lambda: agent.answer().get("seen") == "short", "the answer")
+    agent.stop()
+    agent.cluster.patch("noderecords", f"{NODE}/status", {"status": {"answers": None}})
+    agent.start()
+    answer = soon(agent.answer, "the answer again")
+    assert (answer["kept"], answer.get("token")) == (["data"], None)
+    assert "does not list data for node-a" in answer["error"]
+    write_durably(pod / "file")
+    agent.clean("whole", volume)
+
+
+def test_where_storage_cannot_fence_only_the_record_of_that_very_attachment_cuts(agent, machine):
+    agent.set_holder("data", holder=NODE, generation=3)
+    volume = machine.volume().attach("&ask=1&generation=3").connect().stage()
+    assert soon(lambda: agent.status.get("volumes"), "the report")["local"][0]["generation"] == 3
+    agent.set_holder("data", holder=NODE, generation=1, releasing=True)  # As a backup of etcd has it.
+    agent.send("restored")
+    soon(lambda: agent.answer().get("kept") == ["data"], "the refusal")
+    write_durably(volume.staging / "file")
+    agent.set_holder("data", holder=NODE, generation=3, releasing=True)
+    agent.clean("taken")
+    with pytest.raises(OSError):  # noqa: PT011 - EIO or EROFS, as the journal finds out
+        write_durably(volume.staging / "file")
+
+
+def test_a_node_whose_config_has_renamed_a_backend_gets_no_map(agent, machine):
+    agent.cluster.patch("noderecords", NODE, {"spec": {"hosts": {"earlier": NODE}}})
+    agent.send("one", backend="earlier")
+    soon(lambda: "no table [backends.earlier]" in agent.answer("earlier").get("error", ""), "the error")
+    assert "token" not in agent.answer("earlier")
+
+
+def test_the_state_folder_does_not_move_from_under_a_volume(agent, machine):
+    volume = machine.volume()
+    volume.up()
+    agent.config.write_text(agent.config.read_text().replace('/state"', '/new-state"'))
+    soon(lambda: "drain the node" in str(agent.status.get("findings")), "the complaint")
+    assert agent.volumes() == {"data": {"mounted"}}
 
 
 def test_a_list_is_carried_out_once_even_if_its_answer_is_lost(agent, machine):
@@ -226,13 +271,19 @@ def test_where_storage_admits_any_host_only_the_recorded_holder_logs_in(agent, m
     refused = {
         "is attached to node-b": {"holder": "node-b"},
         "is not attached to node-a": {"holder": NODE, "releasing": True},
+        "an earlier machine with the name node-a": {"holder": NODE, "machine": [NODE, "another key"]},
         "no longer the disk": {"holder": NODE, "locator": "loop:other?v=1&size=1"},
     }
     assert "not attached" in machine.refusal("waitforattach", volume.locator, options)
     for cause, spec in refused.items():
         agent.set_holder("vol-7", **spec)
         assert cause in machine.refusal("waitforattach", "", options)
-    agent.set_holder("vol-7", holder=NODE, locator=volume.locator)
+    agent.set_holder("vol-7", holder=NODE, locator=volume.locator, generation=1)
+    agent.cluster.apply({"apiVersion": API, "kind": "NodeRecord", "metadata": {"name": "node-b"}})
+    mount = {"pv": "data", "disk": Locator.parse(volume.locator).disk, "mounted": True, "generation": 3}
+    agent.cluster.patch("noderecords", "node-b/status", {"status": {"volumes": {"local": [mount]}}})
+    assert "is mounted on node-b" in machine.refusal("waitforattach", "", options)
+    agent.cluster.delete("noderecords", "node-b")
     machine.call("waitforattach", "", options)
     agent.stop()
     assert "did not say who holds it" in machine.refusal("waitforattach", "", options)

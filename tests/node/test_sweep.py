@@ -1,16 +1,21 @@
 """Reboots, dead mounts, and cutting off what the node no longer holds."""
 
+import errno
 import json
 import os
 import threading
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from flexdriver import loopdev
+from flexdriver.config import load_config
 from flexdriver.errors import DriverError
 from flexdriver.locator import Locator
-from flexdriver.node import mountinfo
+from flexdriver.node import mountinfo, ubiquity
+from flexdriver.node.loop import LoopTransport
 from flexdriver.node.state import StateFile
 from flexdriver.node.sweep import attached, sweep
 from tests.lab.waiting import wait_until
@@ -18,7 +23,7 @@ from tests.node.machine import sh, write_durably
 
 
 def sweep_all_but(machine, *volumes):
-    sweep(machine.state_dir, "local", [Locator.parse(volume.locator) for volume in volumes])
+    return sweep(machine.state_dir, "local", [Locator.parse(volume.locator) for volume in volumes])
 
 
 def state_file(volume):
@@ -104,12 +109,61 @@ def test_a_fenced_volume_can_be_unmounted(machine, fs_type):
     wait_until(lambda: not machine.devices(), "the kernel to free the device")
 
 
-def test_a_sweep_cuts_what_is_not_listed_even_under_a_writer(machine):
+@pytest.mark.parametrize("use", ["a pod", "a container's own mount table", "a call-out"])
+def test_a_list_alone_cuts_nothing_that_is_in_use_and_answers(machine, use):
+    volume = machine.volume().attach().connect()
+    with ExitStack() as using:
+        if use == "a call-out":
+            using.enter_context(state_file(volume).lock())
+        else:
+            file = using.enter_context((volume.stage().mount() / "file").open("w"))
+        if use.startswith("a container"):
+            sh("umount", "--lazy", volume.pod(), volume.staging)
+        assert sweep_all_but(machine) == ["data"]
+        assert (is_fenced(volume), state_file(volume).read().phase) == (False, "connected")
+        if use != "a call-out":
+            os.fsync(file.fileno())
+
+
+def test_a_mounted_volume_that_no_longer_answers_is_cut(machine):
+    volume = machine.volume()
+    volume.up()
+    volume.detach()
+    assert sweep_all_but(machine) == []
+    assert state_file(volume).read().phase == "cut"
+
+
+def test_this_machines_own_trouble_is_no_evidence_against_a_device(machine, monkeypatch):
+    volume = machine.volume()
+    volume.up()
+    with monkeypatch.context() as patch:
+        patch.setattr(LoopTransport, "verify", Mock(side_effect=OSError(errno.EMFILE, "Too many open files")))
+        with pytest.raises(DriverError, match="Too many open files"):
+            sweep_all_but(machine)
+    write_durably(volume.pod() / "file")
+
+
+def test_a_sweep_needs_no_writable_disk(machine):
+    volume = machine.volume().attach().connect()
+    sh("mount", "--bind", "-o", "ro", machine.state_dir, machine.state_dir)
+    assert sweep_all_but(machine) == []
+    assert is_fenced(volume)
+    sh("umount", machine.state_dir)
+
+
+def test_a_sweep_goes_by_the_last_good_config(machine, monkeypatch):
+    good = load_config()
+    monkeypatch.setattr(ubiquity, "ROOT", machine.root)
+    machine.config.write_text("[[[")
+    assert sweep(machine.state_dir, "local", [], config=good) == []
+
+
+def test_a_sweep_cuts_what_the_controller_has_taken_even_under_a_writer(machine):
     lost, held = machine.volume("lost"), machine.volume("held")
     held.up()
     with (lost.up() / "file").open("wb", buffering=0) as writer:
         writer.write(b"dirty")
-        sweep_all_but(machine, held)
+        sweep(machine.state_dir, "local", [Locator.parse(held.locator)], was_taken=lambda *_: True)
         before = lost.fingerprint()
         with pytest.raises(OSError):  # noqa: PT011 - EIO or EROFS, as the journal finds out
             os.fsync(writer.fileno())
@@ -147,7 +201,7 @@ def test_a_sweep_spares_the_device_of_a_later_map(machine):
 
 def test_a_sweep_cuts_a_device_under_a_call_that_is_stuck_on_it(machine):
     volume = machine.volume().attach().connect()
-    sweeper = threading.Thread(target=sweep_all_but, args=(machine,))
+    sweeper = threading.Thread(target=sweep, args=(machine.state_dir, "local", [], lambda *_: True))
     with state_file(volume).lock():
         sweeper.start()
         wait_until(lambda: is_fenced(volume), "the cut", timeout=30, interval=0.05)

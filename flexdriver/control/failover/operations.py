@@ -142,6 +142,8 @@ class Resume(Operation[Status], frozen=True):
 
     def run(self, desk: Desk) -> Status:
         pause.resume(desk.runtime)
+        if drift := desk.runtime.drift:
+            drift.budget.approve()
         return ShowStatus().run(desk)
 
 

@@ -21,4 +21,5 @@ def start_failover(runtime: Runtime) -> None:
             step_now()
 
     repeat("probes", probe, prober.period)
-    repeat("drift", Drift(failover, SideBySide()).step, 1)
+    runtime.drift = Drift(failover, SideBySide())
+    repeat("drift", runtime.drift.step, 1)

@@ -107,7 +107,7 @@ class World:
 
     def restart_controller(self):
         self.failover = self.runtime.failover = Failover(self.runtime, lambda: self.now)
-        self.drift = Drift(self.failover)
+        self.drift = self.runtime.drift = Drift(self.failover)
         for name in "abcde":  # The prober's memory.
             self.failover.witnesses.see_probe(name, answered=True)
         self.run(2)

@@ -1,0 +1,73 @@
+"""What no storage API can remember about a volume. It is a stored format: add fields, never change one."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from flexdriver.locator import Locator
+from flexdriver.names import digest
+
+Origin = Literal["", "empty", "adopted", "cloned"]
+
+
+class VolumeNote(Struct, frozen=True, rename="camel", omit_defaults=True):
+    backend: str
+    volume: str
+    id: str = ""
+    """The note is void if the volume of that name now has another id."""
+    origin: Origin = ""
+    """ "empty" lasts only until a node may have mounted it."""
+    offered_to: str = ""
+    """The one host that was told that the volume is unused."""
+    awaits_mount: bool = False
+    """A controller has watched for a mount ever since that offer, and has seen none."""
+    for_claim: str = ""
+    """NAMESPACE/NAME of the claim that it is being made for, until it has its PV."""
+
+    # Only for storage that cannot fence:
+    holder: str = ""
+    """A node's name."""
+    machine: tuple[str, ...] = ()
+    """A node's name and its agent's public key. A name can pass to another machine; the key does not."""
+    generation: int = 0
+    """Grows whenever the holder changes, and is in the locator. So a node can tell a restored old note."""
+    releasing: bool = False
+    """The holder may not log in any more, but is not yet known to have stopped writing."""
+    locator: str = ""
+    details: dict[str, str] = {}
+
+    def is_held_by_namesake(self, node: str, key: str) -> bool:
+        """Say whether the holder is another machine, which had this node's name."""
+        return self.holder == node and self.machine[:1] == (node,) and self.machine != (node, key)
+
+    def namesake_complaint(self) -> tuple[str, str]:
+        """Return the cause, and the remedy."""
+        record = volume_record_name(self.backend, self.volume)
+        patch = """'{"spec":{"machine":null}}'"""
+        return (
+            f"{self.volume} is held by an earlier machine with the name {self.holder}, which may still write",
+            f"once that machine is off: kubectl patch volumerecord {record} --type merge -p {patch}",
+        )
+
+    def has_taken_from(self, node: str, locator: Locator) -> bool:
+        """Say whether this records the end of the very attachment that has that locator."""
+        if self.holder == node and not self.releasing:
+            return False
+        if generation := generation_of(locator):
+            return self.generation >= generation
+        return bool(self.holder or self.generation)
+
+    def overlooks(self, generation: int) -> bool:
+        """Say whether a node that reports a mount of this generation got it after the note was written."""
+        return generation > self.generation or not (self.generation or self.holder)
+
+
+def volume_record_name(backend: str, volume: str) -> str:
+    """Names that differ only in what Kubernetes forbids in its own must still differ."""
+    readable = "".join(letter if letter.isalnum() else "-" for letter in f"{backend}-{volume}".lower())
+    return f"{readable[:100]}-{digest(f'{backend}/{volume}', 12)}"
+
+
+def generation_of(locator: Locator) -> int:
+    """Return 0 where the storage fences, and for the attachments of a release that counted none."""
+    return next((int(text) for text in locator.all("generation") if text.isdecimal()), 0)
