@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 
 from flexdriver.control.attacher import Attacher
 from tests.control.model import Array, ArrayBackend, MemorySite
+from tests.control.records import Records
 
 
 class Clock:
@@ -29,3 +32,17 @@ def clock():
 @pytest.fixture
 def attacher(array, site, clock, tmp_path):
     return Attacher(ArrayBackend(array, tmp_path), site, clock)
+
+
+@pytest.fixture
+def make_cluster(tmp_path, monkeypatch):
+    return partial(Records, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    """The pod `db` runs on the node `a` with the volume `db`."""
+    made = make_cluster()
+    made.use("db", "a")
+    made.lists.clear()
+    return made

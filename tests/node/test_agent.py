@@ -163,15 +163,16 @@ def test_a_wrong_list_cuts_nothing_and_gets_no_answer_that_an_earlier_controller
 def test_where_storage_cannot_fence_only_the_record_of_that_very_attachment_cuts(agent, machine):
     agent.set_holder("data", holder=NODE, generation=3)
     volume = machine.volume().attach("&ask=1&generation=3").connect().stage()
+    pod = volume.mount()
     assert soon(lambda: agent.status.get("volumes"), "the report")["local"][0]["generation"] == 3
     agent.set_holder("data", holder=NODE, generation=1, releasing=True)  # As a backup of etcd has it.
     agent.send("restored")
     soon(lambda: agent.answer().get("kept") == ["data"], "the refusal")
-    write_durably(volume.staging / "file")
+    write_durably(pod / "file")
     agent.set_holder("data", holder=NODE, generation=3, releasing=True)
     agent.clean("taken")
     with pytest.raises(OSError):  # noqa: PT011 - EIO or EROFS, as the journal finds out
-        write_durably(volume.staging / "file")
+        write_durably(pod / "file")
 
 
 def test_a_node_whose_config_has_renamed_a_backend_gets_no_map(agent, machine):
