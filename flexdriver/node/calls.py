@@ -25,6 +25,7 @@ def wait_for_attach(config: Config, backend: BackendConfig, device: str, options
     locator = given_locator(config, device)
     file = StateFile.of(config.state_dir, backend.name, options.pv)
     with file.lock():
+        stages.expect_restaging(file)
         return connect(file, options, locator or ubiquity.listed_locator(file, options))[1]
 
 
@@ -67,6 +68,10 @@ def mount(config: Config, backend: BackendConfig, target: Path, options: Options
     if staging := ubiquity.skipped_staging(file, target, options):
         mount_device(config, backend, staging, "", options)
     with file.lock():
+        if (state := file.read()) and state.restage and state.phase == "connected":
+            state, device = connect(file, options, None)
+            stages.stage(file, state, device, Path(state.staging), options)
+        stages.expect_restaging(file)
         state, staged, device = stages.find_staged(file, options.pv)
         if str(target) == staged.path:
             raise RefusedError(f"{target} is where {options.pv} is staged; give the pod's own folder")
@@ -74,8 +79,12 @@ def mount(config: Config, backend: BackendConfig, target: Path, options: Options
         clear_dead_mounts(target, device, file.transport(state).device_numbers())
         if staged.read_only and not read_only:
             # The first pod's claim decided how it was staged.
-            staged = mounts.make_writable(staged)
-            stages.fill_device(device, staged)
+            if mountinfo.mounts_of({staged.device}, besides=Path(staged.path)):
+                staged = stages.admit_writer(device, staged)
+            else:
+                state = file.write(state, restage=True)
+                stages.stage(file, state, device, Path(staged.path), options)
+                staged = stages.find_staged(file, options.pv)[1]
         mounts.bind(staged, target, read_only=read_only)
 
 

@@ -92,6 +92,7 @@ def _state_for(file: StateFile, options: Options, locator: Locator | None) -> Vo
         staging=saved.staging,
         formatting=same_disk and saved.formatting and saved.phase != "cut",
         used=same_disk and saved.used,
+        restage=saved.restage,
     )
 
 

@@ -1,16 +1,22 @@
 """Mounting and unmounting, with each result read back from the mount table."""
 
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flexdriver.errors import BusyError, DriverError, InputError, UnreachableError
 from flexdriver.node.mountinfo import Mount, mount_at
-from flexdriver.tools import run
+from flexdriver.tools import ToolError, run
 
 MOUNT_SECONDS = 300  # Replaying a large journal is part of mounting.
 UNMOUNT_SECONDS = 20
 FLUSH_SECONDS = 20
 
+MAKE_ROOM = "if its pool on the storage is full, make room there; else check its paths"
+
+_WRITE_FAILURE = re.compile("I/O error|Input/output error|space allocation error|No space left")
 _KEPT_FLAGS = ("nosuid", "nodev", "noexec", "noatime", "nodiratime", "relatime", "nosymfollow")
 
 
@@ -20,7 +26,8 @@ def mount_file_system(device: Path, path: Path, fs_type: str, options: str, *, r
     # Unlike "-o rw", --rw keeps mount from falling back to read-only.
     mode = "--read-only" if read_only else "--rw"
     _make_folder(path)
-    run("mount", "-t", fs_type, "-o", flags or "defaults", mode, device, path, timeout=MOUNT_SECONDS)
+    with _kernels_complaint(device, options):
+        run("mount", "-t", fs_type, "-o", flags or "defaults", mode, device, path, timeout=MOUNT_SECONDS)
     return _observe(path, device.stat().st_rdev, read_only=read_only)
 
 
@@ -40,7 +47,8 @@ def bind(staged: Mount, path: Path, *, read_only: bool) -> None:
 
 def make_writable(staged: Mount) -> Mount:
     """Remount a file system read-write. Its read-only bind mounts stay read-only."""
-    run("mount", "--no-canonicalize", "-o", "remount,rw", staged.path, timeout=MOUNT_SECONDS)
+    with _kernels_complaint(staged.device_path(), ""):
+        run("mount", "--no-canonicalize", "-o", "remount,rw", staged.path, timeout=MOUNT_SECONDS)
     return _observe(Path(staged.path), staged.device, read_only=False)
 
 
@@ -81,7 +89,8 @@ def has_failed(mounted: Mount) -> bool:
         os.stat(mounted.path)  # The root's inode is always cached, so this cannot hang.
     except OSError:
         return True
-    return not os.path.exists(f"/sys/dev/block/{os.major(mounted.device)}:{os.minor(mounted.device)}")
+    major, minor = os.major(mounted.device), os.minor(mounted.device)
+    return major != 0 and not os.path.exists(f"/sys/dev/block/{major}:{minor}")  # 0: it never had a device.
 
 
 def _unmount(mounted: Mount, *flags: str) -> None:
@@ -91,6 +100,34 @@ def _unmount(mounted: Mount, *flags: str) -> None:
     if mount_at(path) == mounted:
         cause = " ".join(result.stderr.split()) or "umount did nothing"
         raise BusyError(f"{path} is still mounted ({cause}); stop whatever is using it")
+
+
+@contextmanager
+def _kernels_complaint(device: Path, options: str) -> Iterator[None]:
+    """Add the cause to a failure of mount, which learns only an errno. The kernel logs the rest."""
+    try:
+        kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        kernel_log = os.open(os.devnull, os.O_RDONLY)
+    try:
+        os.lseek(kernel_log, 0, os.SEEK_END)
+        yield
+    except ToolError as error:
+        # The line about an unknown option names no device.
+        subjects = [rf"\b{re.escape(device.resolve().name)}\b"]
+        subjects += [f"'{re.escape(option.partition('=')[0])}'" for option in options.split(",") if option]
+        lines = [line for line in _lines(kernel_log) if re.search("|".join(subjects), line)]
+        said = f"the kernel says: {'; '.join(lines[-3:])}; " if lines else ""
+        remedy = f"; {MAKE_ROOM}" if _WRITE_FAILURE.search(" ".join([error.output, *lines])) else ""
+        raise DriverError(f"{said}{error}{remedy}") from None
+    finally:
+        os.close(kernel_log)
+
+
+def _lines(kernel_log: int) -> Iterator[str]:
+    with suppress(OSError):  # That is how it ends.
+        while record := os.read(kernel_log, 8192):
+            yield record.decode(errors="replace").partition(";")[2].partition("\n")[0]
 
 
 def _make_folder(path: Path) -> None:

@@ -1,13 +1,18 @@
 """Finds out what is on a device. "Could not tell" is always an error, and never "nothing"."""
 
 import errno
+import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
 
 from flexdriver.deadline import attempts
 from flexdriver.errors import BusyError, RefusedError
+from flexdriver.files import opened
+from flexdriver.node.mounts import MAKE_ROOM
 from flexdriver.tools import ToolError, run
 from flexdriver.units import MIB
 
@@ -15,12 +20,14 @@ EDGE = 2 * MIB
 BUSY_SECONDS = 10
 
 _BLOCK = 4096
+_TRIALS, _TRIAL_BYTES = 16, 64 * 1024
 _XFS_IN_PROGRESS = 126  # sb_inprogress: mkfs.xfs sets it first and clears it last.
 
 
 class Edges(Struct, frozen=True):
     """A device's start and end, as read directly from the storage."""
 
+    head: bytes
     all_zeros: bool
     signature: str | None
     half_made_xfs: bool
@@ -45,33 +52,73 @@ def read_edges(device: Path) -> Edges:
     size = size_of(device) // _BLOCK * _BLOCK
     if size < EDGE:
         raise RefusedError(f"not formatting {device}: it has only {size} bytes")
-    with open(os.memfd_create("edges"), "rb", buffering=0) as file:
-        copy = Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+    with _scratch_file() as copy:
         head, tail = (_copy(device, copy, offset) for offset in (0, size - EDGE))
         all_zeros = head == tail == bytes(EDGE)
         return Edges(
+            head=head,
             all_zeros=all_zeros,
             signature=None if all_zeros else signature(copy),
             half_made_xfs=head.startswith(b"XFSB") and head[_XFS_IN_PROGRESS] == 1,
         )
 
 
-def _copy(device: Path, copy: Path, offset: int) -> bytes:
+def read(device: Path, offset: int, length: int) -> bytes:
+    """Read directly from the storage. Both numbers must be multiples of 4096."""
+    with _scratch_file() as copy:
+        return _copy(device, copy, offset, length)
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    with open(os.memfd_create("edges"), "rb", buffering=0) as file:
+        yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
+def _copy(device: Path, copy: Path, offset: int, length: int = EDGE) -> bytes:
     # In another process, because a read that multipath has queued cannot be interrupted.
     source = (f"if={device}", f"skip={offset}", "iflag=direct,skip_bytes")
     target = (f"of={copy}", f"seek={offset}", "oflag=seek_bytes", "conv=notrunc")
     try:
-        run("dd", *source, *target, f"bs={EDGE}", "count=1", "status=none")
+        run("dd", *source, *target, f"bs={length}", "count=1", "status=none")
     except ToolError as error:
         raise RefusedError(
             f"not formatting {device}: it cannot be read ({error.output}); check its paths to the storage"
         ) from None
     with copy.open("rb") as file:
         file.seek(offset)
-        data = file.read(EDGE)
-    if len(data) != EDGE:
+        data = file.read(length)
+    if len(data) != length:
         raise RefusedError(f"not formatting {device}: it could not be read in full; check its paths")
     return data
+
+
+def require_writable(device: Path) -> None:
+    if (_sysfs(device) / "ro").read_text().strip() != "0":
+        raise RefusedError(
+            f"{device} is write-protected, as a snapshot or the target of a replication may be; "
+            "make it writable on the storage, or claim it read-only"
+        )
+
+
+def try_writes(device: Path) -> None:
+    """Raise if an unmounted device's writes fail. Each trial puts back the very bytes that it read.
+
+    A full thin pool still takes writes to blocks that it has stored, so the trials are spread out.
+    """
+    step = (size_of(device) - _TRIAL_BYTES) // (_TRIALS - 1) // _BLOCK * _BLOCK
+    try:
+        # O_DIRECT needs an aligned buffer.
+        with opened(device, os.O_RDWR | os.O_DIRECT | os.O_EXCL) as file, mmap.mmap(-1, _TRIAL_BYTES) as data:
+            for offset in range(0, _TRIALS * step, step):
+                if os.preadv(file, [data], offset) != _TRIAL_BYTES:
+                    raise OSError(errno.EIO, "a read came back short")
+                os.pwrite(file, data, offset)
+            os.fsync(file)
+    except OSError as error:
+        raise BusyError(
+            f"{device} needs a repair, which waits until it takes writes ({error.strerror}); {MAKE_ROOM}"
+        ) from None
 
 
 def size_of(device: Path) -> int:

@@ -1,16 +1,18 @@
 """A volume's one mount on the node, which pods' mounts are bound to. Callers hold the volume's lock."""
 
+import errno
 import logging
-from contextlib import suppress
 from pathlib import Path
 
 from flexdriver.errors import BusyError, DriverError, RefusedError
 from flexdriver.locator import Locator
-from flexdriver.node import filesystem, fs_options, mountinfo, mounts, probe
+from flexdriver.node import ext4, filesystem, fs_options, mountinfo, mounts, probe
 from flexdriver.node.connect import clear_dead_mounts
 from flexdriver.node.mountinfo import Mount
 from flexdriver.node.state import StateFile, VolumeState
 from flexdriver.protocol import Options, describe
+
+_UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EPERM)
 
 log = logging.getLogger(__name__)
 
@@ -25,33 +27,43 @@ def stage(file: StateFile, state: VolumeState, device: Path, path: Path, options
     if state.staging not in ("", str(path)) and _mounted_at_staging(state, {device.stat().st_rdev}):
         raise RefusedError(f"{state.pv} is already staged at {state.staging}; use mount for a second path")
     staged = clear_dead_mounts(path, device, ours)
+    read_only = wants_read_only(options)
+    if staged and staged.read_only and not read_only and not mountinfo.mounts_of(ours, besides=path):
+        # No reader has it, so it can have all of a first writer's checks.
+        mounts.unmount(path)
+        staged = None
     if staged:
         filesystem.require_type(device, staged.fs_type, options.fs_type)
     elif found := probe.mounted_type(device):
         # A container still has it: join that mount, which must be neither checked nor formatted.
         filesystem.require_type(device, found, options.fs_type)
     else:
-        state = _prepare(file, state, device, options)
+        state = _prepare(file, state, device, path, options)
     just_made = state.formatting
     file.write(state, staging=str(path), formatting=False, used=True)
     if not staged:
         staged = mounts.mount_file_system(
-            device, path, options.fs_type, options.mount_options, read_only=wants_read_only(options)
+            device, path, options.fs_type, options.mount_options, read_only=read_only
         )
     if mounts.has_failed(staged):
         mounts.unmount_dead(staged)
         raise BusyError(f"the file system of {state.pv} has failed; delete the pods that still use it")
     if not staged.read_only and not just_made:
         fill_device(device, staged)
+    if state.restage:
+        file.write(file.read() or state, restage=False)
 
 
-def _prepare(file: StateFile, state: VolumeState, device: Path, options: Options) -> VolumeState:
+def _prepare(file: StateFile, state: VolumeState, device: Path, path: Path, options: Options) -> VolumeState:
     probe.wait_until_unclaimed(device)
+    if not wants_read_only(options):
+        probe.require_writable(device)
     locator = Locator.parse(state.locator)
-    unused = state.formatting or (locator.unused and not state.used)
-    if not filesystem.is_empty(device, options.fs_type, unused=unused):
-        if not wants_read_only(options):
-            filesystem.check(device, options.fs_type)
+    unused = locator.unused and not state.used
+    if not filesystem.is_empty(device, options.fs_type, locator, unused=unused, unfinished=state.formatting):
+        # xfs makes its own checks as it mounts.
+        if options.fs_type == "ext4" and not wants_read_only(options):
+            ext4.check(device, path)
         return state
     if locator.keep:
         raise RefusedError(
@@ -63,8 +75,34 @@ def _prepare(file: StateFile, state: VolumeState, device: Path, options: Options
             f"{state.pv} has no file system, and a read-only claim cannot make one; mount it read-write once"
         )
     state = file.write(state, formatting=True)
-    filesystem.make(device, options)
+    filesystem.make(device, options, locator)
     return state
+
+
+def admit_writer(device: Path, staged: Mount) -> Mount:
+    """Make a readers' mount writable, unless it needs what can only be done unmounted."""
+    probe.require_writable(device)
+    # The kernel lists ext4's noload as norecovery too.
+    if "norecovery" in staged.fs_flags:
+        obstacle = "it was mounted without its journal, as mountOptions asks"
+    else:
+        obstacle = ext4.obstacle_to_writing(device) if staged.fs_type == "ext4" else ""
+    if obstacle:
+        raise RefusedError(
+            f"{device} is mounted read-only and cannot become writable: {obstacle}; "
+            "stop the pods that read it on this node, and the writer then starts"
+        )
+    staged = mounts.make_writable(staged)
+    fill_device(device, staged)
+    return staged
+
+
+def expect_restaging(file: StateFile) -> None:
+    """Note a dead staging mount before it is removed. kubelet takes it for alive and sends no mountdevice."""
+    state = file.read()
+    staged = mountinfo.mount_at(Path(state.staging)) if state and state.staging else None
+    if state and staged and (state.phase == "cut" or mounts.has_failed(staged)):
+        file.write(state, restage=True)
 
 
 def fill_device(device: Path, staged: Mount) -> None:
@@ -108,9 +146,14 @@ def flush_and_unmount(path: Path) -> None:
 
 def release(file: StateFile, state: VolumeState) -> None:
     """Remove an unmounted volume's devices. Its locator stays until a sweep: kubelet may not resend it."""
-    file.transport(state).release()
-    with suppress(OSError):  # A full disk must not keep a pod from leaving. The old state does no harm.
-        file.write(state, phase="released", staging="")
+    try:
+        file.transport(state).release()
+        file.write(state, phase="released", staging="", restage=False)
+    except OSError as error:
+        # That must not keep a pod from leaving. The old state does no harm, and a sweep follows the detach.
+        if error.errno not in _UNWRITABLE:
+            raise
+        log.warning("cannot record that %s is unmounted: %s", state.pv, describe(error))
 
 
 def _mounted_at_staging(state: VolumeState, devices: set[int]) -> Mount | None:

@@ -31,6 +31,8 @@ class VolumeState(Struct, frozen=True, kw_only=True):
     """mkfs was started on a device that was proven empty, and nothing has been mounted since."""
     used: bool = False
     """It has been mounted, whatever its locator says."""
+    restage: bool = False
+    """The driver removed the staging mount, which kubelet still counts on, so `mount` makes it again."""
 
 
 class StateFile:

@@ -163,6 +163,21 @@ class Volume:
         self.down()
         return self
 
+    def crash(self):
+        """Leave it detached as a power cut would: what was synced may be in its journal alone."""
+        copy = self.machine.root / "at the crash"
+        sh("cp", "--sparse=always", self.image, copy)
+        self.down()
+        sh("cp", "--sparse=always", copy, self.image)
+        copy.unlink()
+        return self
+
+    def damage(self, *requests):
+        """Change a detached ext4 with debugfs, and mark it as having errors."""
+        for request in (*requests, "ssv state 2"):
+            sh("debugfs", "-w", "-R", request, self.image)
+        return self
+
     def scribble(self, offset, data):
         with self.image.open("r+b") as file:
             file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)

@@ -1,6 +1,8 @@
 """Only what is proven empty is formatted, and only what is sound is mounted."""
 
 import os
+import random
+import shutil
 
 import pytest
 
@@ -57,6 +59,131 @@ def test_a_partition_table_is_refused_by_name(machine):
     partition = bytes([0, 0, 0, 0, 0x83, 0, 0, 0]) + (2048).to_bytes(4, "little") * 2
     volume.scribble(446, partition + bytes(48) + b"\x55\xaa")
     assert "dos partition table" in refusal_that_changes_nothing(volume, "&unused=1")
+
+
+def fill_with_noise(volume, size=32 * MIB):
+    noise = random.Random(1)
+    os.truncate(volume.image, size)
+    volume.scribble(0, noise.randbytes(4 * MIB))
+    volume.scribble(-4 * MIB, noise.randbytes(4 * MIB))
+
+
+def seen_by_blkid(volume):
+    return probe.signature(volume.image)
+
+
+# What noise must hold by chance, at which offsets.
+CHANCES = {
+    "dos": {446: b"\0", 462: b"\0", 478: b"\x80", 494: b"\0", 510: b"\x55\xaa"},
+    "ext4": {SUPERBLOCK + 56: b"\x53\xef", SUPERBLOCK + 96: b"\xc2", SUPERBLOCK + 101: b"\0", 1376: b"\0"},
+    "bfs": {0: b"\xce\xfa\xad\x1b"},
+}
+CHANCES["several"] = CHANCES["ext4"] | CHANCES["bfs"]
+
+
+@pytest.mark.parametrize(
+    ("chance", "fs_type"), [*((chance, "ext4") for chance in CHANCES), ("dos", "xfs"), ("ext4", "xfs")]
+)
+def test_a_signature_that_is_only_noise_does_not_keep_a_new_volume_from_use(machine, chance, fs_type):
+    volume = machine.volume(fs_type=fs_type)
+    fill_with_noise(volume, 320 * MIB)
+    for offset, data in CHANCES[chance].items():
+        volume.scribble(offset, data)
+    assert chance in seen_by_blkid(volume)
+    volume.attach("&unused=1").connect().stage()
+    assert seen_by_blkid(volume) == fs_type
+
+
+def test_noise_is_not_formatted_on_a_volume_that_may_have_been_used(machine):
+    volume = machine.volume()
+    fill_with_noise(volume)
+    for offset, data in CHANCES["dos"].items():
+        volume.scribble(offset, data)
+    assert "data of an unknown kind" in refusal_that_changes_nothing(volume)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("mkfs.minix", "minix"), ("mkfs.bfs", "bfs"), ("mkfs.ext2", "ext2"), ("mkswap", "swap")],
+)
+def test_what_somebody_made_on_top_of_noise_is_refused(machine, command, name):
+    volume = machine.volume()
+    fill_with_noise(volume)
+    sh(command, volume.image)
+    assert f"holds {name}" in refusal_that_changes_nothing(volume, "&unused=1")
+
+
+def test_a_full_partition_table_on_top_of_noise_is_refused(machine):
+    volume = machine.volume()
+    fill_with_noise(volume)
+    starts = (2049, 12049, 22049, 32049)
+    entries = (
+        b"\0abc\x83def" + start.to_bytes(4, "little") + (9999).to_bytes(4, "little") for start in starts
+    )
+    volume.scribble(446, b"".join(entries) + b"\x55\xaa")
+    assert "dos partition table" in refusal_that_changes_nothing(volume, "&unused=1")
+
+
+@pytest.mark.parametrize("fs_type", ["ext4", "xfs"])
+@pytest.mark.parametrize("start", [bytes(4096), random.Random(1).randbytes(4096)], ids=["zeros", "noise"])
+def test_a_damaged_file_system_is_not_formatted_though_no_mount_was_seen(machine, fs_type, start):
+    volume = machine.volume(fs_type=fs_type).filled()
+    shutil.rmtree(machine.state_dir / "node" / "volumes")  # As on another node.
+    volume.scribble(0, start)
+    assert f"damaged {fs_type}" in refusal_that_changes_nothing(volume, "&unused=1")
+
+
+@pytest.mark.parametrize("fs_type", ["ext4", "xfs"])
+def test_a_damaged_file_system_that_was_made_by_hand_is_not_formatted(machine, fs_type):
+    volume = machine.volume(fs_type=fs_type)
+    sh(f"mkfs.{fs_type}", volume.image)
+    volume.scribble(SUPERBLOCK + 56 if fs_type == "ext4" else 0, b"??")
+    assert f"damaged {fs_type}" in refusal_that_changes_nothing(volume, "&unused=1")
+
+
+def test_a_file_system_whose_ends_were_zeroed_is_not_formatted(machine):
+    volume = machine.volume().filled()
+    volume.scribble(0, bytes(probe.EDGE))
+    volume.scribble(-probe.EDGE, bytes(probe.EDGE))
+    assert "damaged ext4" in refusal_that_changes_nothing(volume)
+
+
+@pytest.mark.parametrize("fs_type", ["ext4", "xfs"])
+def test_a_new_volume_in_the_place_of_a_deleted_one_is_formatted(machine, fs_type):
+    volume = machine.volume(fs_type=fs_type)
+    sh(f"mkfs.{fs_type}", volume.image)
+    volume.scribble(0, bytes(4096))  # As lvcreate does.
+    volume.attach("&unused=1").connect().stage()
+    assert machine.mounts()[0].fs_type == fs_type
+
+
+@pytest.mark.parametrize(("options", "reserved"), [("", 0), ("-L data", 0), ("-m 25", 8192)])
+def test_ext4_keeps_blocks_for_root_only_if_asked(machine, options, reserved):
+    volume = machine.volume(mkfsOptions=options).attach().connect().stage()
+    assert f"Reserved block count: {reserved} " in " ".join(sh("dumpe2fs", "-h", volume.device).split())
+
+
+@pytest.mark.parametrize(("fs_type", "flag"), [("ext4", "-U "), ("xfs", "-m crc=1,uuid=")])
+def test_mkfs_options_may_choose_the_uuid(machine, fs_type, flag):
+    uuid = "11111111-2222-4333-8444-555555555555"
+    volume = machine.volume(fs_type=fs_type, mkfsOptions=flag + uuid).attach().connect().stage()
+    assert uuid in sh("blkid", "-p", volume.device)
+
+
+@pytest.mark.parametrize(
+    ("fs_type", "size", "options", "cause"),
+    [
+        ("xfs", 64, "-K", "must be larger than 300MB"),
+        ("xfs", 320, "-m crx=1", "unknown option -m crx=1"),
+        ("ext4", 32, "-E nonesuch", "Bad option(s) specified: nonesuch"),
+    ],
+)
+def test_a_failure_of_mkfs_names_its_cause_and_the_options(machine, fs_type, size, options, cause):
+    volume = machine.volume(fs_type=fs_type, mkfsOptions=options)
+    os.truncate(volume.image, size * MIB)
+    message = machine.refusal(*volume.attach().connect().mountdevice())
+    assert cause in message
+    assert options in message.partition("ran: ")[2]
 
 
 def test_an_adopted_volume_is_not_formatted_however_empty_it_looks(machine):
@@ -125,21 +252,16 @@ def test_mkfs_options_are_passed_as_words(machine, fs_type, options):
     assert sh("blkid", "-p", "-o", "value", "-s", "LABEL", volume.device) == "a $(b)\n"
 
 
-def damage(volume, *requests):
-    for request in (*requests, "ssv state 2"):
-        sh("debugfs", "-w", "-R", request, volume.image)
-
-
 def test_fsck_makes_the_repairs_that_need_no_person(machine):
     volume = machine.volume().filled()
-    damage(volume, "sif /file links_count 5")
+    volume.damage("sif /file links_count 5")
     assert (volume.up() / "file").stat().st_nlink == 1
     assert "e2fsck repaired" in machine.log.read_text()
 
 
 def test_a_file_system_that_needs_a_person_is_not_mounted(machine):
     volume = machine.volume().filled()
-    damage(volume, "unlink /file")
+    volume.damage("unlink /file")
     assert "run e2fsck by hand" in machine.refusal(*volume.attach().connect().mountdevice())
     assert machine.mounts() == []
 

@@ -123,6 +123,39 @@ def test_a_failed_mountdevice_leaves_no_device_and_can_be_retried(machine):
     write_durably(mended.stage().mount() / "file")
 
 
+@pytest.mark.parametrize(
+    ("fs_type", "options", "complaint"),
+    [
+        ("ext4", "nodev,noatme", "Unknown parameter 'noatme'"),
+        ("xfs", "nobarrier", "Unknown parameter 'nobarrier'"),
+        ("ext4", "commit=soon", "Bad value for 'commit'"),
+        ("xfs", "logbufs=99", "invalid logbufs value"),
+    ],
+)
+def test_a_wrong_mount_option_is_named_with_the_kernels_complaint(machine, fs_type, options, complaint):
+    volume = machine.volume(fs_type=fs_type, mountOptions=options).attach().connect()
+    message = machine.refusal(*volume.mountdevice())
+    assert complaint in message
+    assert options in message
+
+
+@pytest.mark.parametrize("fault", ["ro", "no inode"])
+def test_pods_can_stop_though_the_state_folder_takes_no_write(machine, fault):
+    machine.state_dir.mkdir()
+    sh("mount", "-t", "tmpfs", "-o", "nr_inodes=64", "state", machine.state_dir)
+    volume = machine.volume()
+    pod = volume.up()
+    if fault == "ro":
+        sh("mount", "-o", "remount,ro", machine.state_dir)
+    with pytest.raises(OSError, match=r"Read-only|No space"):  # noqa: PT012
+        for number in range(64):
+            (machine.state_dir / str(number)).touch()
+    for _ in range(2):
+        machine.call("unmount", pod)
+        machine.call("unmountdevice", volume.staging)
+    assert [mount.fs_type for mount in machine.mounts()] == ["tmpfs"]
+
+
 def test_mountdevice_asks_the_device_who_it_is(machine):
     mine, other = machine.volume("mine").attach().connect(), machine.volume("other").attach().connect()
     before = other.fingerprint()
