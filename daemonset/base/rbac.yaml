@@ -11,7 +11,9 @@ rules:
   # patch: annotating a pod ends kubelet's back-off.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch]}
+  # patch: handing a claim back to the scheduler, and saying that its growth is still owed.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   # kubelets' Leases and the controller-manager's.

@@ -241,6 +241,7 @@ class ClaimStatus(Part, frozen=True):
     phase: str = ""
     capacity: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
+    allocated_resources: dict[str, str] = {}
 
 
 class PersistentVolumeClaim(Object, frozen=True):

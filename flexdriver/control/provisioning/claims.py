@@ -1,6 +1,7 @@
 """What a claim asks for, and the PV that answers it. No I/O."""
 
 import math
+from collections.abc import Mapping
 
 from lightkube.utils.quantity import parse_quantity
 from msgspec import Struct
@@ -9,14 +10,17 @@ from flexdriver.backends.base import Volume
 from flexdriver.errors import InputError
 from flexdriver.kube.objects import PREFIX, Node, PersistentVolume, PersistentVolumeClaim, StorageClass
 from flexdriver.protocol import FILE_SYSTEMS
-from flexdriver.units import MAX_SIZE
+from flexdriver.units import MAX_SIZE, MIB
 
 PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 FINALIZER = PREFIX + "reclaim"
+VOLUME_ID = PREFIX + "volume-id"
+STORAGE = PREFIX + "storage"
 
 _ASKED_OF = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner")
 _PV_OPTIONS = ("mountOptions", "mkfsOptions")
+_LEAST_SIZE = {"xfs": 300 * MIB}  # mkfs.xfs makes nothing smaller.
 _UBIQUITY = "ubiquity/flex"
 
 
@@ -46,9 +50,20 @@ def is_provisioned(pv: PersistentVolume) -> bool:
     return pv.metadata.annotations.get(PROVISIONED_BY) in (pv.driver, _UBIQUITY)
 
 
-def storage(resources: dict[str, str]) -> int:
+def are_bound(claim: PersistentVolumeClaim, pv: PersistentVolume) -> bool:
+    """A claim may name any PV. Only the PV's own word makes it that claim's."""
+    owner = pv.spec.claim_ref
+    return bool(owner and owner.uid == claim.metadata.uid and claim.spec.volume_name == pv.name)
+
+
+def amount(resources: dict[str, str]) -> int:
     """Return the bytes in a claim's or a PV's storage quantity."""
-    size = math.ceil(parse_quantity(resources.get("storage", "0")) or 0)
+    return math.ceil(parse_quantity(resources.get("storage", "0")) or 0)
+
+
+def storage(resources: dict[str, str]) -> int:
+    """Like amount, for a size that the storage is to be asked for."""
+    size = amount(resources)
     if size > MAX_SIZE:
         raise InputError(f"the size {resources['storage']} is over the limit of 1024Pi")
     return size
@@ -83,7 +98,7 @@ def order_for(claim: PersistentVolumeClaim, storage_class: StorageClass, node: N
             filter(None, [options.get("mountOptions"), *storage_class.mount_options])
         )
     return Order(
-        size=storage(spec.resources.requests),
+        size=max(storage(spec.resources.requests), _LEAST_SIZE.get(fs_type, 0)),
         fs_type=fs_type,
         options=options,
         parameters=parameters,
@@ -93,7 +108,11 @@ def order_for(claim: PersistentVolumeClaim, storage_class: StorageClass, node: N
 
 
 def pv_for(
-    claim: PersistentVolumeClaim, storage_class: StorageClass, order: Order, volume: Volume
+    claim: PersistentVolumeClaim,
+    storage_class: StorageClass,
+    order: Order,
+    volume: Volume,
+    annotations: Mapping[str, str] = {},
 ) -> dict[str, object]:
     meta = claim.metadata
     spec: dict[str, object] = {
@@ -119,7 +138,7 @@ def pv_for(
         spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [{"matchExpressions": needs}]}}
     metadata = {
         "name": volume.name,
-        "annotations": {PROVISIONED_BY: storage_class.provisioner},
+        "annotations": {PROVISIONED_BY: storage_class.provisioner, **annotations},
         "finalizers": [FINALIZER],
     }
     return {"metadata": metadata, "spec": spec}

@@ -12,14 +12,15 @@ from msgspec.structs import replace
 
 from flexdriver.backends.base import NewVolume, Volume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.provisioning import claims
+from flexdriver.control.provisioning import claims, identity
 from flexdriver.control.runtime import Runtime
 from flexdriver.control.service import Service
 from flexdriver.control.volumes import Volumes
-from flexdriver.errors import BusyError, InputError
+from flexdriver.errors import BusyError, InputError, RefusedError, ThrottledError, UnsupportedError
 from flexdriver.kube.api import ConflictError
-from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim, StorageClass
+from flexdriver.kube.objects import Node, PersistentVolume, PersistentVolumeClaim, StorageClass
 from flexdriver.kube.records import VolumeRecord, volume_record_name
+from flexdriver.notes import VolumeNote
 from flexdriver.protocol import describe
 from flexdriver.units import format_size
 
@@ -55,35 +56,55 @@ class Provisioner(Service):
         storage_class = self.view.classes.get(claim.class_name)
         if storage_class is None or storage_class.provisioner != claims.provisioner_of(claim):
             raise InputError(f"the StorageClass {claim.class_name!r} is gone or has changed hands")
+        attacher = self.runtime.attachers[storage_class.provisioner]
         selected = claim.metadata.annotations.get(claims.SELECTED_NODE, "")
-        node = self.view.nodes.get(selected)
-        if selected and node is None:
+        if not selected and storage_class.volume_binding_mode == "WaitForFirstConsumer":
+            return  # The scheduler is choosing again.
+        node = (self.view.nodes.get(selected) or api.get(Node, selected)) if selected else None
+        if selected and node is None and self._choose_again(attacher, claim):
             raise BusyError(f"the node {selected}, which the scheduler chose for the claim, does not exist")
         order = claims.order_for(claim, storage_class, node)
-        attacher = self.runtime.attachers[storage_class.provisioner]
         source = None
         if order.source_claim:
             source, fs_type = self._original(order.source_claim, storage_class, attacher)
             order = replace(order, fs_type=fs_type)
         new = NewVolume(name, order.size, order.parameters, order.topology, source)
-        volume = Volumes(attacher).create(new, for_claim=claim.key)
+        try:
+            volume = Volumes(attacher).create(new, for_claim=claim.key)
+        except (RefusedError, BusyError) as error:
+            if node and _may_work_elsewhere(error, node):
+                self._choose_again(attacher, claim)
+            raise
+        annotations = identity.annotations_for(attacher.backend, volume)
         with suppress(ConflictError):
-            api.create(PersistentVolume, claims.pv_for(claim, storage_class, order, volume))
+            api.create(PersistentVolume, claims.pv_for(claim, storage_class, order, volume, annotations))
         self.runtime.events.normal(
             claim, "ProvisioningSucceeded", f"made {name} with {format_size(volume.size)}"
         )
         self.queue.add(name)
 
+    def _choose_again(self, attacher: Attacher, claim: PersistentVolumeClaim) -> bool:
+        """Hand the claim back to the scheduler, unless its volume exists and so has its place."""
+        if identity.find(attacher, claims.pv_name(claim)):
+            return False
+        meta = claim.metadata
+        metadata = {"resourceVersion": meta.resource_version, "annotations": {claims.SELECTED_NODE: None}}
+        with suppress(ConflictError):  # The change that is in the way brings another try.
+            self.runtime.api.patch(PersistentVolumeClaim, meta.name, {"metadata": metadata}, meta.namespace)
+        return True
+
     def _original(
         self, claim_key: str, storage_class: StorageClass, attacher: Attacher
     ) -> tuple[Volume, str]:
         """Return the volume to clone, and the file system that is on it."""
-        pv = self.view.pv_of(claim_key)
-        if pv is None:
+        claim, pv = self.view.claims.get(claim_key), self.view.pv_of(claim_key)
+        if not (claim and pv and claims.are_bound(claim, pv)):
             raise BusyError(f"the dataSource {claim_key} does not exist or is not bound yet")
         if pv.spec.flex_volume is None or pv.driver != storage_class.provisioner:
             raise InputError(f"the dataSource {claim_key} is not a volume of {storage_class.provisioner}")
-        return attacher.backend.find(pv.volume), pv.spec.flex_volume.fs_type
+        volume = attacher.backend.find(pv.volume)
+        identity.require_same(attacher, pv, volume)
+        return volume, pv.spec.flex_volume.fs_type
 
     def _settle(self, attacher: Attacher, name: str, claim_key: str) -> None:
         """Finish with a volume that was being made: it has its PV, or nobody wants it any more."""
@@ -92,7 +113,7 @@ class Provisioner(Service):
             return
         # The claim is read first: by the time that it is bound, the PV exists.
         wanted = self._still_wants(claim_key, name)
-        if self.runtime.api.get(PersistentVolume, name):
+        if self.runtime.api.get(PersistentVolume, name) or (not wanted and self._is_others(attacher, note)):
             attacher.site.change_note(name, lambda note: replace(note, for_claim=""))
         elif not wanted:
             # A request of a controller that died may yet make the volume.
@@ -102,6 +123,17 @@ class Provisioner(Service):
                 return
             Volumes(attacher).delete(name)
             del self._unwanted_since[name]
+
+    def _is_others(self, attacher: Attacher, note: VolumeNote) -> bool:
+        """Say whether an admin has given the volume a PV, or another volume has its name."""
+        if any(
+            self.view.pvs_by_volume[f"{driver}/{note.volume}"]
+            for driver, each in self.runtime.attachers.items()
+            if each is attacher
+        ):
+            return True
+        volume = identity.find(attacher, note.volume) if note.id else None
+        return volume is not None and volume.id != note.id
 
     def _still_wants(self, claim_key: str, name: str) -> bool:
         namespace, _, claim_name = claim_key.partition("/")
@@ -120,6 +152,13 @@ class Provisioner(Service):
         for claim in self.view.claims.values():
             if claim.class_name == storage_class.name:
                 yield from self._wanted(claim)
+
+
+def _may_work_elsewhere(error: Exception, node: Node) -> bool:
+    """A cloud calls a full zone a passing fault, though it may last for hours."""
+    if isinstance(error, UnsupportedError | ThrottledError):
+        return False
+    return isinstance(error, RefusedError) or any(label.endswith("/zone") for label in node.metadata.labels)
 
 
 def _unfinished(record: VolumeRecord) -> list[str]:
