@@ -3,7 +3,7 @@
 import ipaddress
 import random
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -100,13 +100,14 @@ def with_login(locator: Locator, settings: ArraySettings) -> Locator:
     return locator
 
 
-def read_chap(context: Context) -> Chap:
-    values = context.credentials.read("chap_user", "chap_password")
-    return Chap(values["chap_user"], values["chap_password"])
+def read_chap(context: Context, initiators: Sequence[str] = ()) -> Chap:
+    """With no chap_user, a host logs in under its initiator's name, as IBM's arrays expect."""
+    values = context.credentials.read("chap_password", *([] if initiators else ["chap_user"]))
+    return Chap(values.get("chap_user") or initiators[0], values["chap_password"])
 
 
-def access_by(locator: Locator, context: Context) -> Access:
-    return Access(locator, read_chap(context) if locator.says("chap") else None)
+def access_by(locator: Locator, context: Context, initiators: Sequence[str] = ()) -> Access:
+    return Access(locator, read_chap(context, initiators) if locator.says("chap") else None)
 
 
 def already_mapped(volume: Volume, host: Host, holders: Collection[Holder]) -> bool:
@@ -119,6 +120,12 @@ def already_mapped(volume: Volume, host: Host, holders: Collection[Holder]) -> b
 def held_elsewhere(volume: Volume, holders: Collection[Holder]) -> RefusedError:
     names = " and ".join(holder.name for holder in holders)
     return RefusedError(f"the volume {volume.name} is mapped to {names}; detach it there first")
+
+
+def no_lun(volume: Volume, host: Host) -> RefusedError:
+    return RefusedError(
+        f"the storage maps {volume.name} to {host.name} with no LUN number; check that it is a SCSI host"
+    )
 
 
 def not_held(volume: Volume, host: Host) -> RefusedError:

@@ -11,9 +11,14 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from flexdriver.backends.base import Context, Volume
-from flexdriver.errors import AbsentError, InputError, RefusedError, UnsupportedError
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnsupportedError
 
 _NAME = "[A-Za-z0-9][A-Za-z0-9.-]*"
+
+
+def number(value: object) -> int | None:
+    """Read a number in a list's row. In the rows of odd objects it is blank, null or a word."""
+    return int(str(value)) if re.fullmatch("[0-9]{1,20}", str(value)) else None
 
 
 class Disk(Struct, frozen=True):
@@ -21,15 +26,18 @@ class Disk(Struct, frozen=True):
 
     label: str
     id: str
+    """Empty if the array does not tell, as for one that it is still making."""
     size: int
+    """0 if the array does not tell."""
     wwn: str = ""
     array: str = ""
+    io_group: str = ""
 
     def is_called(self, reference: str) -> bool:
         return reference == self.label or reference.lower() == self.id.lower()
 
     def as_volume(self, name: str) -> Volume:
-        details = {"label": self.label, "wwn": self.wwn, "array": self.array}
+        details = {"label": self.label, "wwn": self.wwn, "array": self.array, "io_group": self.io_group}
         return Volume(name, self.id, self.size, details={key: text for key, text in details.items() if text})
 
 
@@ -72,10 +80,10 @@ class Names:
         return adopted or next(iter(self.parse(disk.label)), None)
 
     def ours(self, disks: Iterable[Disk]) -> list[Volume]:
-        return [disk.as_volume(name) for disk in disks if (name := self.name_of(disk))]
+        return [disk.as_volume(name) for disk in disks if disk.id and (name := self.name_of(disk))]
 
     def find(self, name: str, disks: Iterable[Disk]) -> Volume:
-        found = [volume for volume in self.ours(disks) if volume.name == name]
+        found = [disk for disk in disks if self.name_of(disk) == name]
         if len(found) > 1:
             raise RefusedError(
                 f"two volumes answer to the name {name}, {found[0].id} and {found[1].id}; "
@@ -85,7 +93,9 @@ class Names:
             raise AbsentError(
                 f"the storage has no volume {name} of the installation {self._context.installation}"
             )
-        return found[0]
+        if not found[0].id:
+            raise BusyError(f"the storage lists {found[0].label} with no id; check that volume's state there")
+        return found[0].as_volume(name)
 
     def to_adopt(self, reference: str, name: str, disks: list[Disk]) -> Disk:
         """Return the disk that may become name, or that already has."""

@@ -4,11 +4,11 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Volume
-from flexdriver.backends.heketi import Block, Heketi, polls
+from flexdriver.backends.heketi import Block, DamagedError, Heketi, polls
 from flexdriver.backends.http import HttpSettings, Url, path
 from flexdriver.errors import (
     AbsentError,
@@ -58,7 +58,10 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
         found = self._namesakes(name)
         if not found:
             self._heketi.await_running("create-block-volume")
-            found = self._namesakes(name)
+            damaged: list[DamagedError] = []
+            found = self._namesakes(name, damaged)
+            if damaged and not found:
+                raise UnreachableError(f"cannot tell whether there is a volume {name}: {damaged[0]}")
         if not found:
             raise AbsentError(f"heketi has no volume {name} of the installation {self.context.installation}")
         if len(found) > 1:
@@ -69,9 +72,7 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
         return _volume(name, found[0])
 
     def volumes(self) -> list[Volume]:
-        return [
-            _volume(name, block) for id, name in self._ours().items() if (block := self._heketi.block(id))
-        ]
+        return [_volume(name, block) for name, block in self._readable([])]
 
     def create(self, new: NewVolume) -> Volume:
         if new.source:
@@ -149,10 +150,11 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
 
     def check(self) -> list[Finding]:
         self._heketi.forget_key()
-        findings = []
-        for id, name in self._ours().items():
-            if block := self._heketi.block(id):
-                findings += _weaknesses(name, block)
+        damaged: list[DamagedError] = []
+        findings = [each for name, block in self._readable(damaged) for each in _weaknesses(name, block)]
+        for error in damaged:
+            remedy = "repair or remove it in heketi's database; until then no volume can be made"
+            findings.append(Finding("warning", f"backend {self.context.name}", str(error), remedy))
         if stuck := sum(bool(each.status) for each in self._heketi.operations()):
             message = f"heketi has {stuck} stale or failed operations, which hide their volumes"
             remedy = "run `heketi-cli server operations cleanup`"
@@ -186,22 +188,35 @@ class GlusterBlockBackend(Backend[GlusterBlockSettings]):
             return block
         raise AbsentError(f"heketi no longer has the volume {volume.name}")
 
-    def _namesakes(self, name: str) -> list[Block]:
-        ids = [id for id, its_name in self._ours().items() if its_name == name]
+    def _namesakes(self, name: str, damaged: list[DamagedError] | None = None) -> list[Block]:
+        ids = [id for id, its_name in self._ours([] if damaged is None else damaged) if its_name == name]
         return [block for id in ids if (block := self._heketi.block(id))]
 
-    def _ours(self) -> dict[str, str]:
-        """Return the PV's name of each of this installation's volumes, by id."""
-        named = ((id, self._name_in_heketi(id)) for id in self._heketi.ids())
-        return {id: pv for id, name in named if name is not None and (pv := self._pv_name(id, name))}
+    def _readable(self, damaged: list[DamagedError]) -> Iterator[tuple[str, Block]]:
+        for id, name in self._ours(damaged):
+            try:
+                if block := self._heketi.block(id):
+                    yield name, block
+            except DamagedError as error:
+                damaged.append(error)
+
+    def _ours(self, damaged: list[DamagedError]) -> Iterator[tuple[str, str]]:
+        """Yield the id and the PV's name of this installation's volumes. Any damaged one may be one too."""
+        for id in self._heketi.ids():
+            try:
+                name = self._name_in_heketi(id)
+            except DamagedError as error:
+                damaged.append(error)
+                continue
+            if name is not None and (pv := self._pv_name(id, name)):
+                yield id, pv
 
     def _name_in_heketi(self, id: str) -> str | None:
-        if name := self._names.get(id):
-            return name
-        with self._learning:  # After a start, every thread lacks every name.
-            if id not in self._names and (block := self._heketi.block(id)):
-                self._names[id] = block.name
-            return self._names.get(id)
+        if id not in self._names:
+            with self._learning:  # After a start, every thread lacks every name.
+                if id not in self._names and (name := self._heketi.name(id)) is not None:
+                    self._names[id] = name
+        return self._names.get(id)
 
     def _pv_name(self, id: str, block_name: str) -> str | None:
         if adopted := self._adopted.get(id) or self._adopted.get(block_name):
@@ -244,7 +259,7 @@ def _options(parameters: Mapping[str, str]) -> dict[str, Any]:
 
 def _weaknesses(name: str, block: Block) -> list[Finding]:
     problems = []
-    if len(block.blockvolume.hosts) < 2:
+    if len(block.blockvolume.hosts or ()) < 2:
         problems.append(
             ("it has one gateway, and dies with that machine", "copy it to a volume with hacount 3")
         )

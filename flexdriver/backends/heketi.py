@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from flexdriver.backends.http import Http, HttpSettings, RejectedError, Reply, path
 from flexdriver.credentials import Credentials
 from flexdriver.deadline import attempts
-from flexdriver.errors import BusyError, RefusedError, ThrottledError, UnreachableError
+from flexdriver.errors import BusyError, RefusedError, ThrottledError, UnreachableError, UnsupportedError
 from flexdriver.redaction import conceal
 
 POLL = 1.0
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Export(Struct):
-    hosts: list[str]
+    hosts: list[str] | None
     iqn: str
     lun: int = 0
     username: str = ""
@@ -62,6 +62,14 @@ class Operation(Struct):
     """Empty while it runs. One that is "stale" or "failed" can only be rolled back."""
 
 
+class DamagedError(UnreachableError):
+    """heketi works, but cannot read one volume's entry."""
+
+
+class _Named(Struct):
+    name: str
+
+
 class _Blocks(Struct):
     blockvolumes: list[str] | None
 
@@ -86,11 +94,17 @@ class Heketi:
         return self._request("GET", "blockvolumes").json(_Blocks).blockvolumes or []
 
     def block(self, id: str) -> Block | None:
-        reply = self._request("GET", path("blockvolumes", id))
-        return None if _is_absent(reply) else reply.json(Block)
+        return self._entry(id, Block)
+
+    def name(self, id: str) -> str | None:
+        """Read no more than the name of what may be somebody else's volume."""
+        named = self._entry(id, _Named)
+        return named.name if named else None
 
     def operations(self) -> list[Operation]:
-        return self._request("GET", "operations/pending").json(_Operations).pendingoperations or []
+        reply = self._request("GET", "operations/pending")
+        _require_release(9, "list its operations", reply)
+        return reply.json(_Operations).pendingoperations or []
 
     def await_running(self, kind: str) -> None:
         """Wait for the operations of a kind that are running now. heketi does not say whose they are."""
@@ -110,6 +124,8 @@ class Heketi:
         reply = self._start(method, target, body)
         if _is_absent(reply):
             return ""
+        if target.endswith("/expand"):
+            _require_release(10, what, reply)
         if reply.status != 202:
             raise _failure(what, reply)
         queue = path("queue", _last_segment(reply))
@@ -127,6 +143,12 @@ class Heketi:
 
     def forget_key(self) -> None:
         self._key = None
+
+    def _entry(self, id: str, kind: type[T]) -> T | None:
+        reply = self._request("GET", path("blockvolumes", id))
+        if reply.status == 500 and reply.text:  # heketi itself always gives a reason.
+            raise DamagedError(f"heketi cannot read the block volume {id}: {reply.text}; see its log")
+        return None if _is_absent(reply) else reply.json(kind)
 
     def _start(self, method: str, target: str, body: dict[str, Any] | None) -> Reply:
         """heketi runs eight operations at once, and none while it makes a new hosting volume."""
@@ -187,6 +209,11 @@ def _base64(data: bytes) -> bytes:
 def _is_absent(reply: Reply) -> bool:
     """A proxy or a wrong url says 404 too, but not in these words."""
     return reply.status == 404 and reply.text == "Id not found"
+
+
+def _require_release(release: int, what: str, reply: Reply) -> None:
+    if reply.status == 404 and reply.text == "Invalid path or request":
+        raise UnsupportedError(f"this heketi cannot {what}; that needs release {release} or later")
 
 
 def _last_segment(reply: Reply) -> str:

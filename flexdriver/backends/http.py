@@ -136,6 +136,15 @@ class Reply(Struct, frozen=True):
         return UnreachableError(f"{said}; check the storage's health and try again")
 
 
+class WebPageError(UnreachableError):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(
+            f"{reply.origin} with an HTML page (HTTP {reply.status}); check that url names the "
+            "storage's API, and not its web interface or a proxy"
+        )
+        self.reply = reply
+
+
 class _Transient(Exception):
     """A failure that another attempt may get past."""
 
@@ -215,10 +224,7 @@ class Http:
         if reply.status in (429, 502, 503, 504):
             raise _Transient(reply.error(), may_have_landed=reply.status != 429, pause=reply.retry_after)
         if reply.is_html and reply.status not in (401, 403) and reply.status // 100 != 3:
-            raise UnreachableError(
-                f"{reply.origin} with an HTML page (HTTP {reply.status}); check that url names the "
-                "storage's API, and not its web interface or a proxy"
-            )
+            raise WebPageError(reply)
         return reply
 
     def _send(self, method: str, url: str, options: dict[str, Any], login: dict[str, str]) -> Reply:

@@ -13,20 +13,23 @@ from flexdriver.backends.array_luns import (
     already_mapped,
     check_target,
     held_elsewhere,
+    no_lun,
     not_held,
     portal,
     with_login,
 )
-from flexdriver.backends.array_names import Disk
+from flexdriver.backends.array_names import Disk, number
 from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Volume
 from flexdriver.backends.http import Http, Login, RejectedError, Reply, Token, path
 from flexdriver.backends.ibm_protection import ProtectedError, means_protected
-from flexdriver.errors import AbsentError, BusyError, InputError
+from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.units import GIB, round_up
 
 _WHAT = "Spectrum Connect"
+_DS8000_LABEL = 16
+_NAMELESS = f"a host or host cluster that {_WHAT} does not name"
 
 
 class ConnectSettings(ArraySettings, frozen=True, kw_only=True):
@@ -61,28 +64,39 @@ class _Service(Struct):
     name: str
 
 
+# Lists hold other people's rows too, so these take whatever a row may have.
+
+
 class _Volume(Struct):
-    name: str
-    scsi_identifier: str
-    array: str
-    logical_capacity: int
-    is_pending_deletion: bool = False
+    name: str | None
+    scsi_identifier: str | None = None
+    array: str | None = None
+    logical_capacity: Any = None
+    is_pending_deletion: bool | None = False
 
     @property
     def disk(self) -> Disk:
-        return Disk(self.name, self.scsi_identifier, self.logical_capacity, self.scsi_identifier, self.array)
+        wwn = self.scsi_identifier or ""
+        return Disk(self.name or "", wwn, number(self.logical_capacity) or 0, wwn, self.array or "")
 
 
 class _Host(Struct):
     id: int
-    name: str
-    array: str
+    name: str | None
 
 
 class _Mapping(Struct):
-    volume: str
-    host: int
-    lun_number: int
+    volume: str | None
+    host: int | None = None
+    lun_number: Any = None
+
+    @property
+    def wwn(self) -> str:
+        return (self.volume or "").lower()
+
+    @property
+    def lun(self) -> int | None:
+        return number(self.lun_number)
 
 
 class ConnectBackend(ListedArray[ConnectSettings]):
@@ -121,22 +135,27 @@ class ConnectBackend(ListedArray[ConnectSettings]):
                 "size": round_up(new.size, GIB) // GIB,
                 "size_unit": "gib",
             }
-            return self._change("POST", "volumes", body).json(_Volume).disk.as_volume(new.name)
+            return self._make(label, body).as_volume(new.name)
 
     def delete(self, volume: Volume) -> None:
         with self._luns.lock(volume), suppress(AbsentError):
             if holders := self.holders(volume):
                 raise held_elsewhere(volume, holders)
-            reply = self._change("DELETE", path("volumes", volume.id))
-            if reply.status == 404:
-                self._require(volume)  # A 404 alone does not prove that it is gone.
-            reply.check()
+            try:
+                self._change("DELETE", path("volumes", volume.id)).check()
+            except DriverError:
+                self._require(volume)  # No error proves that it is gone, nor that it is still there.
+                raise
 
     # Hosts
 
     def host(self, node: Node) -> Host:
         name = self.settings.hosts.get(node.name, node.name)
-        if any(host.name == name for host in self._hosts()):
+        names: dict[int | None, str | None] = {host.id: host.name for host in self._hosts()}
+        if name not in names.values():  # To call it absent is to say that it holds nothing.
+            for mapping in self._api.get("mappings", list[_Mapping]):
+                self._learn_host(mapping, names)
+        if name in names.values():
             return Host(name, name, node)
         table = f"[backends.{self.context.name}.hosts]"
         if node.name in self.settings.hosts:
@@ -147,7 +166,7 @@ class ConnectBackend(ListedArray[ConnectSettings]):
         )
 
     def holders(self, volume: Volume) -> list[Holder]:
-        names = [host.name for host, _ in self._mappings(volume)]
+        names = [name for name, _ in self._mappings(volume)]
         if not names:
             self._require(volume)
         return [Holder(name, name) for name in names]
@@ -159,7 +178,7 @@ class ConnectBackend(ListedArray[ConnectSettings]):
 
     def held_by(self, host: Host) -> dict[str, Locator]:
         return {
-            volume.name: self._locator(volume, luns[host.id])
+            volume.name: self._locator(volume, luns[host.id] or 0)
             for volume, luns in self._luns_by_host_name()
             if host.id in luns
         }
@@ -169,20 +188,26 @@ class ConnectBackend(ListedArray[ConnectSettings]):
         with self._luns.lock(volume), self._luns.lock(host):
             if already_mapped(volume, host, self.holders(volume)):
                 return
-            body = {"volume_id": volume.id, "host_id": self._host_on(volume.details["array"], host).id}
+            body = {
+                "volume_id": volume.id,
+                "host_id": self._host_on(volume.details.get("array", ""), host).id,
+            }
             self._change("POST", "mappings", body).check()
 
     def access(self, volume: Volume, host: Host) -> Access:
-        for holder, lun in self._mappings(volume):
-            if holder.name == host.id:
-                return access_by(self._locator(volume, lun), self.context)
+        for name, mapping in self._mappings(volume):
+            if name == host.id:
+                if mapping.lun is None:
+                    raise no_lun(volume, host)
+                return access_by(self._locator(volume, mapping.lun), self.context, host.node.iqns)
         raise not_held(volume, host)
 
     def unmap(self, volume: Volume, host: Host) -> None:
         with self._luns.lock(volume):
-            for holder, _ in self._mappings(volume):
-                if holder.name == host.id:
-                    self._change("DELETE", "mappings", {"volume_id": volume.id, "host_id": holder.id}).check()
+            for name, mapping in self._mappings(volume):
+                if name == host.id:
+                    body = {"volume_id": volume.id, "host_id": mapping.host}
+                    self._change("DELETE", "mappings", body).check()
 
     def check(self) -> list[Finding]:
         self._login.check()
@@ -200,6 +225,21 @@ class ConnectBackend(ListedArray[ConnectSettings]):
     def _disks(self, **only: str) -> list[Disk]:
         rows = self._api.get("volumes", list[_Volume], **only)
         return [row.disk for row in rows if not row.is_pending_deletion]
+
+    def _make(self, label: str, body: dict[str, Any]) -> Disk:
+        hint = (
+            f"if the service is on a DS8000, {label} is too long: a DS8000 takes {_DS8000_LABEL} characters"
+        )
+        try:
+            disk = self._change("POST", "volumes", body).json(_Volume).disk
+        except RefusedError as error:
+            if len(label) <= _DS8000_LABEL:
+                raise
+            raise RefusedError(f"{error}; {hint}") from None
+        if disk.label != label:  # Nothing could find it again, and each retry would make another.
+            self._change("DELETE", path("volumes", disk.id)).check()
+            raise RefusedError(f"the array called the volume {disk.label!r}, so it was deleted; {hint}")
+        return disk
 
     def _require(self, volume: Volume) -> None:
         if not any(disk.is_called(volume.id) for disk in self._disks(scsi_identifier=volume.id)):
@@ -224,28 +264,44 @@ class ConnectBackend(ListedArray[ConnectSettings]):
             )
         return found[0]
 
-    def _mappings(self, volume: Volume) -> list[tuple[_Host, int]]:
-        rows = self._api.get("mappings", list[_Mapping], volume=volume.id)
-        return [
-            (self._api.get(path("hosts", row.host), _Host), row.lun_number)
-            for row in rows
-            if row.volume.lower() == volume.id.lower()
-        ]
+    def _mappings(self, volume: Volume) -> list[tuple[str, _Mapping]]:
+        """Return each of its mappings, with the host's name."""
+        found = []
+        for row in self._api.get("mappings", list[_Mapping], volume=volume.id):
+            if row.wwn == volume.id.lower():
+                name = None if row.host is None else self._host_name(volume, row.host)
+                if not name:  # It may include any node, so none can be called detached.
+                    raise RefusedError(
+                        f"{volume.name} is mapped to {_NAMELESS}; remove that mapping on the array"
+                    )
+                found.append((name, row))
+        return found
 
-    def _luns_by_host_name(self) -> list[tuple[Volume, dict[str, int]]]:
+    def _host_name(self, volume: Volume, id: int) -> str | None:
+        try:
+            return self._api.get(path("hosts", id), _Host).name
+        except UnreachableError as error:
+            raise UnreachableError(
+                f"{volume.name} is mapped to a host that cannot be read: {error}"
+            ) from None
+
+    def _luns_by_host_name(self) -> list[tuple[Volume, dict[str, int | None]]]:
         mappings = self._api.get("mappings", list[_Mapping])
-        names = {host.id: host.name for host in self._hosts()}
-        found: dict[str, tuple[Volume, dict[str, int]]] = {
+        names: dict[int | None, str | None] = {host.id: host.name for host in self._hosts()}
+        found: dict[str, tuple[Volume, dict[str, int | None]]] = {
             each.id.lower(): (each, {}) for each in self.volumes()
         }
         for mapping in mappings:
-            if entry := found.get(mapping.volume.lower()):
-                if mapping.host not in names:
-                    raise BusyError(
-                        f"{_WHAT} maps {entry[0].name} to a host that it does not list; try again"
-                    )
-                entry[1][names[mapping.host]] = mapping.lun_number
+            if entry := found.get(mapping.wwn):
+                self._learn_host(mapping, names)
+                entry[1][names.get(mapping.host) or _NAMELESS] = mapping.lun
         return list(found.values())
+
+    def _learn_host(self, mapping: _Mapping, names: dict[int | None, str | None]) -> None:
+        """Add a mapping's host, if the list of hosts lacked it."""
+        if mapping.host is not None and mapping.host not in names:
+            reply = self._api.request("GET", path("hosts", mapping.host))
+            names[mapping.host] = None if reply.status == 404 else reply.json(_Host).name
 
     def _locator(self, volume: Volume, lun: int) -> Locator:
         settings = self.settings

@@ -12,10 +12,11 @@ from flexdriver.backends.array_luns import (
     access_by,
     already_mapped,
     held_elsewhere,
+    no_lun,
     not_held,
     with_login,
 )
-from flexdriver.backends.array_names import Names
+from flexdriver.backends.array_names import Disk, Names
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.ibm_svc_api import NAME_EXISTS, NO_SUCH_OBJECT, SvcApi, tolerating
 from flexdriver.backends.ibm_svc_hosts import SvcHosts, SvcSettings
@@ -45,7 +46,7 @@ class SvcBackend(Backend[SvcSettings]):
     """The array reuses its object numbers, so commands go by name and identity by UID."""
 
     Settings = SvcSettings
-    parameters = frozenset({"pool", "provisioning"})
+    parameters = frozenset({"pool", "provisioning", "iogrp"})
     lacks = frozenset({"alias"})
 
     def __init__(self, context: Context, settings: SvcSettings) -> None:
@@ -60,13 +61,7 @@ class SvcBackend(Backend[SvcSettings]):
     # Volumes
 
     def find(self, name: str) -> Volume:
-        if name in self.context.adopted:
-            return self._names.find(name, self._volumes.disks())
-        try:
-            label = self._names.label(name)
-        except InputError:  # No volume can have that name.
-            return self._names.find(name, [])
-        return self._names.find(name, self._volumes.disks(filtervalue=f"name={label}"))
+        return self._names.find(name, self._volumes.disks(*self._references(name)))
 
     def volumes(self) -> list[Volume]:
         return self._names.ours(row.disk for row in self._volumes.our_rows())
@@ -91,19 +86,31 @@ class SvcBackend(Backend[SvcSettings]):
         with suppress(AbsentError):
             if holders := self.holders(volume):
                 raise held_elsewhere(volume, holders)
-            self._api.run("rmvolume", self._volumes.disk(volume).label)
+            try:
+                self._api.run("rmvolume", self._volumes.row(volume).name)
+            except (BusyError, RefusedError):
+                self._volumes.row(volume)  # The code for volume protection also stands for a missing one.
+                raise
+            self._volumes.row(volume)
+            raise BusyError(f"the array still lists the volume {volume.name}; try again")
 
     def grow(self, volume: Volume, size: int) -> Volume:
         # The command takes the increase, so two that overlap would both count.
         with self._luns.lock(volume):
-            disk = self._volumes.disk(volume)
-            if disk.size < size:
-                self._api.run("expandvdisksize", disk.label, **_size(round_up(size, MIB) - disk.size))
-                disk = self._volumes.disk(volume)
-        return disk.as_volume(volume.name)
+            row = self._volumes.row(volume)
+            if 0 < row.disk.size < size:
+                command = "expandvolume" if self._volumes.is_hyperswap(row) else "expandvdisksize"
+                self._api.run(command, row.name, **_size(round_up(size, MIB) - row.disk.size))
+                row = self._volumes.row(volume)
+        if row.disk.size < size:
+            raise BusyError(
+                f"the array gives the size of {volume.name} as {row.capacity!r}, not {size}; "
+                "check the volume's state there"
+            )
+        return row.disk.as_volume(volume.name)
 
     def adopt(self, reference: str, name: str) -> Volume:
-        disks = self._volumes.disks()
+        disks = self._volumes.disks(reference, *self._references(name))
         if not any(disk.is_called(reference) for disk in disks):
             with suppress(AbsentError):  # An earlier call has renamed it.
                 return self._names.find(name, disks)
@@ -117,7 +124,7 @@ class SvcBackend(Backend[SvcSettings]):
     def snapshots(self) -> list[Snapshot]:
         sources = {volume.details["label"]: volume for volume in self.volumes()}
         found = []
-        for row in self._snapshots.rows():
+        for row in self._snapshots.rows(filtervalue=f"snapshot_name=s_{self.context.installation}_*"):
             if names := self._names.parse(row.snapshot_name, kind="s"):
                 # The array does not say how large a snapshot is. Its volume is at least as large.
                 source = sources.get(row.volume_name, Volume("", "", 0))
@@ -125,7 +132,7 @@ class SvcBackend(Backend[SvcSettings]):
         return found
 
     def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
-        self._snapshots.take(self._names.label(name, kind="s"), self._volumes.disk(volume).label)
+        self._snapshots.take(self._names.label(name, kind="s"), self._volumes.row(volume).name)
         for snapshot in self.snapshots():
             if snapshot.name == name:
                 return snapshot
@@ -142,48 +149,57 @@ class SvcBackend(Backend[SvcSettings]):
         return self._hosts.find(node)
 
     def holders(self, volume: Volume) -> list[Holder]:
-        return _holders([row.host_name for row in self._volumes.mappings(volume)])
+        rows = self._volumes.mappings(volume)
+        for row in rows:
+            if not row.host_name:  # It may include any node, so none can be called detached.
+                raise _mapped_to_cluster(volume, row.host_cluster_name)
+        return _holders([row.host_name for row in rows])
 
     def all_holders(self) -> dict[str, list[Holder]]:
         names: dict[str, list[str]] = {}
-        for row in self._volumes.all_mappings():
-            names.setdefault(row.uid, []).append(row.name)
-        return {volume.name: _holders(names.get(volume.id, [])) for volume in self.volumes()}
+        volumes = self.volumes()
+        for uid, name in self._volumes.holders(volumes, self._hosts.names):
+            names.setdefault(uid, []).append(name or "a host cluster")
+        return {volume.name: _holders(names.get(volume.id, [])) for volume in volumes}
 
     def held_by(self, host: Host) -> dict[str, Locator]:
+        """The locators have the size 0: only a request for each volume, or a list of all, would tell it."""
         luns: dict[str, dict[str, int]] = {}
-        for row in self._volumes.mappings_to(host):
-            luns.setdefault(row.uid, {})[row.io_group] = row.lun
-        ours = self.volumes() if luns else []
-        return {each.name: self._locator(each, host, luns[each.id]) for each in ours if each.id in luns}
+        rows = self._volumes.mappings_to(host.name)
+        for row in rows:
+            luns.setdefault(row.uid, {})[row.io_group] = row.lun or 0
+        ours = self._names.ours(Disk(row.vdisk_name, row.uid, 0) for row in rows)
+        return {each.name: self._locator(each, host, luns[each.id]) for each in ours}
 
     def map(self, volume: Volume, host: Host) -> None:
         with self._luns.lock(host):
             if already_mapped(volume, host, self.holders(volume)):
                 return
             self._hosts.check_is_the_node(host)
-            taken = {row.lun for row in self._volumes.mappings_to(host)}
+            if not self._hosts.ports(host, {volume.details.get("io_group", "")}):
+                self._require_port(volume, host, self._volumes.io_groups(volume))
+            taken = {row.lun for row in self._volumes.mappings_to(host.name) if row.lun is not None}
             # Without `force`, the array itself refuses a second host.
             lun = self._luns.choose(host, taken)
             self._api.run("mkvdiskhostmap", volume.details["label"], host=host.name, scsi=lun)
 
     def access(self, volume: Volume, host: Host) -> Access:
-        luns = {row.io_group: row.lun for row in self._volumes.mappings(volume) if row.host_name == host.id}
+        rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
+        luns = {row.io_group: row.lun for row in rows if row.lun is not None}
         if not luns:
-            raise not_held(volume, host)
-        return access_by(self._locator(volume, host, luns), self.context)
+            raise no_lun(volume, host) if rows else not_held(volume, host)
+        self._require_port(volume, host, set(luns))
+        iqns = self._hosts.iqns(host) if self.settings.chap else ()
+        return access_by(self._locator(volume, host, luns), self.context, iqns)
 
     def unmap(self, volume: Volume, host: Host) -> None:
         with self._luns.lock(host), suppress(AbsentError):
             rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
             if not rows:
                 return
-            if cluster := rows[0].host_cluster_name:
-                raise RefusedError(
-                    f"the volume {volume.name} is mapped to the whole host cluster {cluster}; once no "
-                    "member uses it, remove that mapping with rmvolumehostclustermap"
-                )
-            self._luns.freed(host, {row.lun for row in rows})
+            if rows[0].mapping_type == "shared":
+                raise _mapped_to_cluster(volume, rows[0].host_cluster_name)
+            self._luns.freed(host, {row.lun for row in rows if row.lun is not None})
             with tolerating(_NOT_MAPPED):
                 self._api.run("rmvdiskhostmap", rows[0].name, host=host.name)
 
@@ -212,11 +228,27 @@ class SvcBackend(Backend[SvcSettings]):
                 findings.append(Finding("error", subject, message, ibm_protection.REMEDY))
         return findings
 
+    def _references(self, name: str) -> list[str]:
+        """Return what the array may call the volume of that name."""
+        references = [self.context.adopted[name]] if name in self.context.adopted else []
+        with suppress(InputError):  # No volume can have that name.
+            references.append(self._names.label(name))
+        return references
+
+    def _require_port(self, volume: Volume, host: Host, io_groups: set[str]) -> None:
+        if not self._hosts.ports(host, io_groups):
+            raise RefusedError(
+                f"the array has no {self.settings.transport} port through which {host.name} could reach "
+                f"{volume.name} in I/O group {' or '.join(sorted(io_groups))}; configure one, or correct "
+                "transport in the config. iogrp in the class chooses the group of new volumes"
+            )
+
     def _locator(self, volume: Volume, host: Host, luns: dict[str, int]) -> Locator:
+        """With no port, it still tells a node which disk it holds."""
         ports = self._hosts.ports(host, luns)
         if self.settings.transport == "fc":  # Its locator has room for one number.
             ports = [port for port in ports if luns[port.io_group] == luns[ports[0].io_group]]
-        numbers = [luns[port.io_group] for port in ports]
+        numbers = [luns[port.io_group] for port in ports] or [min(luns.values())]
         where: dict[str, Any] = {
             "portal": [port.portal for port in ports if port.portal],
             "target": [port.target for port in ports],
@@ -234,19 +266,31 @@ class SvcBackend(Backend[SvcSettings]):
         provisioning = new.parameters.get("provisioning", "pool")
         if provisioning not in _PROVISIONING:
             raise InputError(f"provisioning: {provisioning[:40]!r} is unknown; use pool, thin or compressed")
-        return {"pool": pool, **_PROVISIONING[provisioning]}
+        flags = {"pool": pool, **_PROVISIONING[provisioning]}
+        if group := new.parameters.get("iogrp"):
+            if not re.fullmatch("[A-Za-z0-9_][A-Za-z0-9._ -]{0,62}", group):
+                raise InputError(f"iogrp: {group[:80]!r} is not the name or number of one I/O group")
+            flags["iogrp"] = group
+        return flags
 
     def _clone(self, source: Volume | Snapshot, name: str, flags: dict[str, Any]) -> None:
         label = source.id
         if isinstance(source, Volume):  # The array clones snapshots only.
             label = self._names.label(name, kind="t")
             self._snapshots.remove(label)  # One that an interrupted call left may be of another volume.
-            self._snapshots.take(label, self._volumes.disk(source).label, retentionminutes=_SCAFFOLD_MINUTES)
+            self._snapshots.take(label, self._volumes.row(source).name, retentionminutes=_SCAFFOLD_MINUTES)
         self._api.run("mkvolume", **flags, **self._snapshots.clone_flags(label))
 
 
 def _size(size: int) -> dict[str, Any]:
     return {"size": size, "unit": "b"}
+
+
+def _mapped_to_cluster(volume: Volume, cluster: str) -> RefusedError:
+    return RefusedError(
+        f"the volume {volume.name} is mapped to the whole host cluster {cluster}; once no "
+        "member uses it, remove that mapping with rmvolumehostclustermap"
+    )
 
 
 def _holders(names: list[str]) -> list[Holder]:

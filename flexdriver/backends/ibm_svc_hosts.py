@@ -1,7 +1,7 @@
 """The hosts of a Storage Virtualize array, and the ports through which they reach it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -107,18 +107,23 @@ class SvcHosts:
                 "host that has them, or correct transport in the config"
             )
 
-    def ports(self, host: Host, io_groups: Mapping[str, int]) -> list[Port]:
+    def names(self) -> list[str]:
+        return [host.name for host in self._api.rows(_Host, "lshost")]
+
+    def iqns(self, host: Host) -> Sequence[str]:
+        """Return the node's own or, where no agent has told them, those that the array has for it."""
+        found = None if host.node.iqns else self._read(host.name)
+        return [each.iscsi_name for each in found.nodes if each.iscsi_name] if found else host.node.iqns
+
+    def ports(self, host: Host, io_groups: Container[str]) -> list[Port]:
         """Return the host's ways into those I/O groups, with any that are down just now."""
         read_at, ports = self._ports.get(host.id, (0, []))
-        if not ports or time.monotonic() - read_at > _PORTS_LIFETIME:
+        if time.monotonic() - read_at > _PORTS_LIFETIME or not any(
+            each.io_group in io_groups for each in ports
+        ):
             ports = sorted(set(self._read_ports(host)))
             self._ports[host.id] = time.monotonic(), ports
-        if usable := [port for port in ports if port.io_group in io_groups]:
-            return usable
-        raise RefusedError(
-            f"the array has no {self._settings.transport} port through which {host.name} could reach the "
-            "volume's I/O group; configure one, or correct transport in the config"
-        )
+        return [port for port in ports if port.io_group in io_groups]
 
     def _initiators(self, node: Node) -> set[str]:
         return {each.lower() for each in (node.wwpns if self._settings.transport == "fc" else node.iqns)}
@@ -133,7 +138,7 @@ class SvcHosts:
                     yield from (row.name for row in self._api.rows(_Login, "lsfabric", wwpn=initiator))
                 else:
                     yield from (row.host_name for row in self._api.rows(_Login, "lshostiplogin", initiator))
-        yield from (host.name for host in self._api.rows(_Host, "lshost"))
+        yield from self.names()
 
     def _read(self, name: str) -> _Host | None:
         # The array would read digits as a host's number, and no host's name starts with one.

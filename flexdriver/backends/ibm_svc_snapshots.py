@@ -13,7 +13,7 @@ _NO_SNAPSHOT = "9755"
 class SnapshotRow(Struct):
     snapshot_id: str
     snapshot_name: str
-    volume_name: str
+    volume_name: str = ""
     state: str = ""
 
 

@@ -1,5 +1,6 @@
 """Linux's LIO target, through targetd."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -17,9 +18,10 @@ from flexdriver.backends.array_luns import (
     read_chap,
     with_login,
 )
-from flexdriver.backends.array_names import Disk
+from flexdriver.backends.array_names import Disk, number
 from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.targetd_api import NAME_EXISTS, NO_EXPORT, NO_VOLUME, TargetdApi
+from flexdriver.backends.targetd_hidden import WHY_HIDDEN, HiddenVolumes
 from flexdriver.errors import AbsentError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
@@ -45,16 +47,22 @@ class TargetdSettings(ArraySettings, frozen=True, kw_only=True):
 
 class _Volume(Struct):
     name: str
-    size: int
-    uuid: str
+    size: Any
+    uuid: str | None
+
+
+class _Pool(Struct):
+    name: str
+    type: str
 
 
 class _Export(Struct):
     initiator_wwn: str
     lun: int
     vol_name: str
-    vol_uuid: str
-    vol_size: int
+    vol_uuid: str | None
+    vol_size: Any
+    pool: str = ""
 
     @property
     def holder(self) -> Holder:
@@ -62,7 +70,7 @@ class _Export(Struct):
 
     @property
     def disk(self) -> Disk:
-        return Disk(self.vol_name, self.vol_uuid, self.vol_size)
+        return Disk(self.vol_name, self.vol_uuid or "", number(self.vol_size) or 0)
 
 
 class TargetdBackend(ListedArray[TargetdSettings]):
@@ -73,8 +81,18 @@ class TargetdBackend(ListedArray[TargetdSettings]):
     def __init__(self, context: Context, settings: TargetdSettings) -> None:
         super().__init__(context, settings)
         self._api = TargetdApi(context, settings.url, settings)
+        self._hidden = HiddenVolumes(context, settings.pool)
 
     # Volumes
+
+    def find(self, name: str) -> Volume:
+        listed = self._listed()
+        with suppress(AbsentError):  # targetd runs LVM once for each export that it lists.
+            return self._names.find(name, listed)
+        try:
+            return self._names.find(name, self._with_hidden(listed, self._exports()))
+        except AbsentError as error:
+            raise AbsentError(f"{error}, unless an LVM snapshot of it makes targetd hide it") from None
 
     def create(self, new: NewVolume) -> Volume:
         self.check_parameters(new.parameters)
@@ -100,6 +118,7 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         with self._luns.lock(volume):
             disk = self._disk(volume)
             if disk.size < size:
+                self._refuse_hidden(disk)
                 self._api.change(
                     "vol_resize", pool=self.settings.pool, name=disk.label, size=round_up(size, _EXTENT)
                 )
@@ -109,7 +128,7 @@ class TargetdBackend(ListedArray[TargetdSettings]):
     # Snapshots: thin copies that are never exported.
 
     def snapshots(self) -> list[Snapshot]:
-        named = ((self._names.parse(disk.label, 2, "s"), disk) for disk in self._disks())
+        named = ((self._names.parse(disk.label, 2, "s"), disk) for disk in self._listed())
         return [Snapshot(names[1], disk.id, names[0], disk.size) for names, disk in named if names]
 
     def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
@@ -143,15 +162,17 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         return list(dict.fromkeys(export.holder for export in exports))
 
     def all_holders(self) -> dict[str, list[Holder]]:
-        holders: dict[str, list[Holder]] = {}
-        for export in self._exports():
+        listed, exports = self._listed(), self._exports()
+        holders: dict[str | None, list[Holder]] = {}
+        for export in exports:
             holders.setdefault(export.vol_uuid, []).append(export.holder)
-        return {volume.name: holders.get(volume.id, []) for volume in self.volumes()}
+        ours = self._names.ours(self._with_hidden(listed, exports))
+        return {volume.name: holders.get(volume.id, []) for volume in ours}
 
     def held_by(self, host: Host) -> dict[str, Locator]:
         exports = {each.vol_uuid: each for each in self._exports() if each.holder.id == host.id}
         # An export does not say reliably which pool it is from.
-        ours = self.volumes() if exports else []
+        ours = self._names.ours(self._with_hidden(self._listed(), exports.values())) if exports else []
         return {volume.name: self._locator(exports[volume.id]) for volume in ours if volume.id in exports}
 
     def map(self, volume: Volume, host: Host) -> None:
@@ -171,7 +192,7 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         for export in self._exports_of(volume, self._exports()):
             if export.holder.id == host.id:
                 self._set_chap(host)  # The secret may have been rotated since the map.
-                return access_by(self._locator(export), self.context)
+                return access_by(self._locator(export), self.context, [host.name])
         raise not_held(volume, host)
 
     def unmap(self, volume: Volume, host: Host) -> None:
@@ -188,7 +209,7 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         self.all_holders()
         if not self.settings.chap:
             return []
-        read_chap(self.context)
+        self.context.credentials.read("chap_password")
         message = (
             "targetd turns authentication off with each export: unless an initiator's own ACL demands "
             "CHAP, it is not enforced, and a login that offers it may fail"
@@ -199,24 +220,53 @@ class TargetdBackend(ListedArray[TargetdSettings]):
     # The API
 
     def _disks(self) -> list[Disk]:
-        rows = self._api.rows("vol_list", _Volume, pool=self.settings.pool)
-        return [Disk(row.name, row.uuid, row.size) for row in rows]
+        return self._with_hidden(self._listed(), self._exports())
+
+    def _listed(self, pool: str = "") -> list[Disk]:
+        rows = self._api.rows("vol_list", _Volume, pool=pool or self.settings.pool)
+        disks = [Disk(row.name, row.uuid or "", number(row.size) or 0) for row in rows]
+        self._hidden.forget(disks)
+        return disks
+
+    def _with_hidden(self, listed: list[Disk], exports: Iterable[_Export]) -> list[Disk]:
+        """Add our volumes that vol_list leaves out."""
+        group = _group(self.settings.pool)
+        exported = (export.disk for export in exports if _group(export.pool) == group)
+        hidden = {
+            disk.label: disk for disk in (*self._hidden.recall(), *exported) if self._names.name_of(disk)
+        }
+        for disk in listed:
+            hidden.pop(disk.label, None)
+        # An export names any one pool of its volume group.
+        for pool in self._api.rows("pool_list", _Pool) if hidden else []:
+            if pool.type == "block" and pool.name != self.settings.pool and _group(pool.name) == group:
+                for disk in self._listed(pool.name):
+                    hidden.pop(disk.label, None)
+        self._hidden.remember(hidden.values())
+        return [*listed, *hidden.values()]
+
+    def _refuse_hidden(self, disk: Disk) -> None:
+        if self._hidden.has(disk):
+            raise RefusedError(
+                f"targetd cannot grow, copy or delete {disk.label}: {WHY_HIDDEN}. If the volume itself "
+                f"has been removed, delete {self._hidden.file(disk)}"
+            )
 
     def _disk(self, wanted: Volume | Snapshot) -> Disk:
-        for disk in self._disks():
-            if disk.id == wanted.id:
-                return disk
+        for read in self._listed, self._disks:
+            for disk in read():
+                if disk.id == wanted.id:
+                    return disk
         raise AbsentError(f"targetd no longer has {wanted.name}")
 
     def _fitting(self, label: str) -> str:
         """LVM would fail to activate the volume, without saying why."""
-        group = self.settings.pool.partition("/")[0]
-        if len(f"{group}{label}".replace("-", "--")) > _MAX_DEVICE_NAME:
+        if len(f"{_group(self.settings.pool)}{label}".replace("-", "--")) > _MAX_DEVICE_NAME:
             raise InputError(f"the name {label} is too long for LVM, which counts each '-' twice")
         return label
 
     def _made(self, label: str) -> Disk:
-        for disk in self._disks():
+        for disk in self._listed():
             if disk.label == label:
                 return disk
         raise RefusedError(
@@ -225,12 +275,17 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         )
 
     def _copy(self, source: Volume | Snapshot, label: str) -> None:
-        original = self._disk(source).label
-        self._api.change("vol_copy", NAME_EXISTS, pool=self.settings.pool, vol_orig=original, vol_new=label)
+        original = self._disk(source)
+        self._refuse_hidden(original)
+        self._api.change(
+            "vol_copy", NAME_EXISTS, pool=self.settings.pool, vol_orig=original.label, vol_new=label
+        )
 
     def _destroy(self, doomed: Volume | Snapshot) -> None:
         with suppress(AbsentError):
-            self._api.change("vol_destroy", NO_VOLUME, pool=self.settings.pool, name=self._disk(doomed).label)
+            disk = self._disk(doomed)
+            self._refuse_hidden(disk)
+            self._api.change("vol_destroy", NO_VOLUME, pool=self.settings.pool, name=disk.label)
 
     def _exports(self) -> list[_Export]:
         return self._api.rows("export_list", _Export)
@@ -242,11 +297,15 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         portals = [portal(each) for each in self.settings.portals]
         where: dict[str, Any] = {"portal": portals, "target": self.settings.target, "lun": export.lun}
         return with_login(
-            Locator.of("iscsi", f"serial.{export.vol_uuid}", export.vol_size, **where), self.settings
+            Locator.of("iscsi", f"serial.{export.vol_uuid}", export.disk.size, **where), self.settings
         )
 
     def _set_chap(self, host: Host) -> None:
         if self.settings.chap:  # targetd forgets it with the host's last export.
-            chap = read_chap(self.context)
+            chap = read_chap(self.context, [host.name])
             login = {"in_user": chap.user, "in_pass": chap.password, "out_user": "", "out_pass": ""}
             self._api.change("initiator_set_auth", None, initiator_wwn=host.id, **login)
+
+
+def _group(pool: str) -> str:
+    return pool.partition("/")[0]

@@ -17,6 +17,8 @@ _REMEDIES = {
     "wwn not valid": "give the node an initiator name of the form iqn.2000-01.com.example:name",
     "not a type_disk": "LVM leaves copies inactive: run `lvchange -kn -ay` on it, and set "
     "auto_set_activation_skip = 0 in lvm.conf",
+    "already exists in volume group": "it is in another pool, or an LVM snapshot of it makes targetd hide it",
+    "not found by udev path": "a LUN of its target is in none of its pools; move that LUN to another target",
     "are reserved": "choose another name",
     "too large": "ask for less",
     "insufficient free": "the pool is full: extend it, or ask for less",

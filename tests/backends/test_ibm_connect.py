@@ -3,10 +3,12 @@ import json
 import pytest
 
 from flexdriver.backends.base import Node
-from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
+from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError, UnreachableError
+from flexdriver.node import scsi
 from flexdriver.protocol import parse_options
 from flexdriver.units import GIB
 from tests.backends.arrays import A, B, Bench, hurry
+from tests.backends.conformance import options
 from tests.standins import server as faults
 
 
@@ -103,3 +105,32 @@ def test_a_paged_list_is_not_taken_for_the_whole(bench):
     page = faults.status(200, {"count": 1, "next": "?page=2", "results": []})
     with bench.failing(page, when="mappings"), pytest.raises(UnreachableError):
         backend.held_by(host)
+
+
+@pytest.mark.parametrize("host", [None, 999], ids=["host cluster", "unlisted host"])
+def test_a_mapping_to_no_known_host_holds_up_its_own_volume_alone(bench, host):
+    backend, volume, ours = bench.mapped()
+    bench.disk(volume).mapping_quirks["host"] = host
+    attacher = bench.attacher(backend)
+    for call in lambda: attacher.detach("pv-a", A.name), lambda: attacher.attach(options("pv-a"), B.name):
+        with pytest.raises(DriverError, match=r"pv-a.*host"):
+            call()
+    assert backend.all_holders()["pv-a"]
+    attacher.attach(options(bench.create("pv-b").name), A.name)
+    assert "pv-b" in backend.held_by(ours)
+
+
+@pytest.mark.parametrize("cuts_names", [False, True])
+def test_a_ds8000_takes_short_names_and_a_long_one_is_explained(bench, cuts_names):
+    bench.array.max_name, bench.array.cuts_names, bench.array.luns = 16, cuts_names, [1074741264]
+    with pytest.raises(RefusedError, match="DS8000 takes 16"):
+        bench.create("pvc-0b7c1e0a-5a1f-4a53-9c57-3f1d2c4b6e88")
+    assert not bench.array.disks
+    backend, volume, host = bench.mapped("db")
+    assert backend.access(volume, host).locator.one("lun") == "1074741264"
+
+
+def test_an_xiv_volume_has_the_id_of_ubiquitys_mounts(bench):
+    bench.array.is_xiv = True
+    backend, volume, host = bench.mapped()
+    assert scsi.volume_id(backend.access(volume, host).locator) == f"naa.{volume.id.lower()}"

@@ -4,12 +4,12 @@ import pytest
 
 from flexdriver.backends.base import Node
 from flexdriver.backends.ibm_protection import ProtectedError
-from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnreachableError
+from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.units import GIB
 from tests.backends.arrays import A, Bench, hurry
 from tests.backends.conformance import options
 from tests.standins import server as faults
-from tests.standins.ibm_svc import FC_PORTS
+from tests.standins.ibm_svc import FC_PORTS, MAX_ROWS
 
 C = Node("node-c", ("iqn.2000-01.test:c",), ("10000090fa00000c",))
 
@@ -132,6 +132,7 @@ def test_a_renamed_volume_is_still_unmapped(bench):
 def test_a_host_cluster_mapping_is_explained(bench):
     backend, volume, host = bench.mapped()
     bench.array.host_clusters[A.name] = "workers"
+    bench.disk(volume).mapping_quirks["mapping_type"] = "shared"
     with pytest.raises(RefusedError, match="rmvolumehostclustermap"):
         backend.unmap(volume, host)
 
@@ -154,8 +155,155 @@ def test_an_interrupted_clone_is_finished_and_leaves_no_snapshot(bench, step):
     assert not bench.array.snapshots
 
 
-@pytest.mark.parametrize("parameters", [{"pool": "gold:silver"}, {"pool": "-force"}, {"provisioning": "fat"}])
+@pytest.mark.parametrize(
+    "parameters", [{"pool": "gold:silver"}, {"pool": "-force"}, {"provisioning": "fat"}, {"iogrp": "0:1"}]
+)
 def test_a_wrong_parameter_never_reaches_the_array(bench, parameters):
     with pytest.raises(InputError, match=next(iter(parameters))):
         bench.create(**parameters)
     assert not bench.array.requests
+
+
+def test_a_host_cluster_members_own_mapping_is_removed(bench):
+    _, volume, _ = bench.mapped()
+    bench.array.host_clusters[A.name] = "workers"
+    assert bench.attacher().detach("pv-a", A.name)
+    assert not bench.disk(volume).luns
+
+
+def test_a_volume_in_an_io_group_that_the_host_cannot_reach_is_not_mapped(bench):
+    volume = bench.create(iogrp="io_grp2")
+    with pytest.raises(RefusedError, match=r"I/O group 2.*iogrp"):
+        bench.attacher().attach(options("pv-a"), A.name)
+    assert not bench.disk(volume).luns
+    bench.array.more_groups["u_one_pv-a"] = ["0"]
+    bench.open().map(volume, bench.open().host(A))
+    assert bench.disk(volume).luns
+
+
+def test_a_mapped_volume_that_loses_its_ports_is_refused_by_name(bench):
+    backend, volume, host = bench.mapped()
+    bench.disk(volume).quirks["IO_group_id"] = "2"
+    with pytest.raises(RefusedError, match="could reach pv-a"):
+        backend.access(volume, host)
+    assert bench.attacher().detach("pv-a", A.name)
+
+
+def test_with_no_chap_user_a_node_logs_in_under_its_own_name(bench):
+    bench.set_credentials(chap_user="")
+    backend, volume, host = bench.mapped(backend=bench.open(chap=True))
+    assert backend.access(volume, host).chap.user == A.iqns[0]
+    assert backend.access(volume, backend.host(Node(A.name))).chap.user == A.iqns[0]
+
+
+@pytest.mark.parametrize("adopted", [1, 20])
+def test_no_list_is_long_enough_to_restart_the_rest_service(bench, adopted):
+    array = bench.array
+    for number in range(MAX_ROWS + 1):
+        disk = array.add_disk(f"theirs{number}", 512)
+        array.map(disk, (A.name, "node-b")[number % 2], 1000 + number)
+        array.snapshots[f"x{number}"] = f"hourly{number}", disk.name, disk
+    table = {f"old-{n}": getattr(array.disks[f"theirs{n}"], ("name", "id")[n % 2]) for n in range(adopted)}
+    backend, volume, host = bench.mapped(backend=bench.open(volumes=table))
+    for _ in range(2):
+        holders = backend.all_holders()
+        assert {name: len(each) for name, each in holders.items()} == dict.fromkeys([*table, "pv-a"], 1)
+    assert {"pv-a", "old-0"} <= set(backend.held_by(host))
+    assert backend.find("old-0").id == array.disks["theirs0"].id
+    assert backend.adopt(array.disks["theirs99"].id.lower(), "db").details["label"] == "u_one_db"
+    assert [backend.create_snapshot(volume, "snap")] == backend.snapshots()
+    assert (backend.check(), array.overloads) == ([], 0)
+
+
+def test_an_array_that_has_outgrown_one_list_is_read_by_host_again(bench):
+    bench.crowd(20)
+    backend = bench.open()
+    before = backend.all_holders()
+    bench.array.other_mappings *= MAX_ROWS // 2
+    assert backend.all_holders() == before
+    overloads = bench.array.overloads
+    assert (bench.open().all_holders(), bench.array.overloads) == (before, overloads)
+
+
+def test_hundreds_of_hosts_and_volumes_are_not_read_one_by_one(bench):
+    bench.crowd(201)
+    bench.array.other_hosts |= {f"host{number}": [] for number in range(200)}
+    assert len(bench.open().all_holders()) == 201
+    assert len(bench.array.requests) < 10
+
+
+@pytest.mark.parametrize("turned_away", [None, faults.html(404)], ids=["text", "html"])
+def test_firmware_without_v1_in_its_paths_is_found_out_once(bench, turned_away):
+    bench.array.root = ("rest",)
+    if turned_away:
+        bench.array.fail(turned_away, when="/v1/", times=100)
+    backend, _, _ = bench.mapped()
+    tried = bench.array.count("/v1/")
+    backend.volumes()
+    assert bench.array.count("/v1/") == tried
+    assert bench.attacher().detach("pv-a", A.name)  # A new process, which has the token already.
+
+
+def test_a_url_that_ends_in_rest_is_used_as_it_is(bench):
+    bench.array.root = ("rest",)
+    bench.mapped(backend=bench.open(url=f"{bench.array.url}/rest"))
+    assert not bench.array.count("/v1/")
+
+
+@pytest.mark.parametrize("copy_type", ["activeactive", "metro"])
+def test_a_volume_with_a_remote_copy_grows_with_its_own_command(bench, copy_type):
+    volume = bench.create()
+    bench.disk(volume).quirks["RC_name"] = "rcrel0"
+    bench.array.relationships["rcrel0"] = copy_type
+    assert bench.open().grow(volume, 2 * GIB).size == 2 * GIB
+
+
+def test_a_volume_of_unknown_size_is_not_grown(bench):
+    volume = bench.create()
+    bench.disk(volume).quirks["capacity"] = ""
+    with pytest.raises(BusyError, match="size"):
+        bench.open().grow(volume, 2 * GIB)
+    assert bench.disk(volume).size == GIB
+
+
+def test_a_warning_is_logged_and_fails_nothing(bench, caplog):
+    bench.array.warning = "CMMVC6372W The virtualized storage capacity is approaching what is licensed."
+    backend, volume, host = bench.mapped()
+    assert backend.grow(volume, 2 * GIB).size == 2 * GIB
+    backend.unmap(volume, host)
+    backend.delete(volume)
+    assert not bench.array.disks
+    assert "CMMVC6372W" in caplog.text
+
+
+def test_a_warning_is_no_proof_that_anything_was_done(bench):
+    backend, volume, _ = bench.mapped()
+    spare = bench.create("pv-b")
+    for command, call in [
+        ("mkvolume", lambda: bench.create("pv-c")),
+        ("expandvdisksize", lambda: backend.grow(volume, 2 * GIB)),
+        ("rmvdiskhostmap", lambda: bench.attacher().detach("pv-a", A.name)),
+        ("rmvolume", lambda: backend.delete(spare)),
+        ("lsvdisk", backend.volumes),
+    ]:
+        with bench.failing(faults.status(500, b"CMMVC6372W Mind."), when=command), pytest.raises(DriverError):
+            call()
+
+
+def test_a_volume_that_goes_during_its_deletion_is_not_taken_for_protected(bench):
+    volume = bench.create()
+
+    def deleted_meanwhile(exchange):
+        bench.array.remove_disk(bench.disk(volume))
+        exchange.send(exchange.apply())
+
+    bench.array.fail(deleted_meanwhile, when="rmvolume")
+    bench.open().delete(volume)
+    assert bench.array.count("rmvolume") == 1
+
+
+def test_a_volume_that_is_being_formatted_grows_later(bench):
+    volume = bench.create()
+    bench.disk(volume).quirks["formatting"] = "yes"
+    with pytest.raises(BusyError, match="once formatting has ended"):
+        bench.open().grow(volume, 2 * GIB)

@@ -74,4 +74,4 @@ def test_heketi_is_asked_for_each_name_once_despite_threads_and_failures(tmp_pat
             backend.find("n0-v0")
         names = list(crowd.attached)[:5]
         assert [volume.name for volume in at_once(backend.find, names)] == names
-        assert heketi.count("/blockvolumes/") == len(crowd.attached) + 1 + len(names)
+        assert heketi.count("/blockvolumes/") == len(crowd.attached) + len(heketi.others) + 1 + len(names)

@@ -1,9 +1,10 @@
 import pytest
 
 from flexdriver.backends.base import Node
-from flexdriver.errors import InputError, RefusedError, UnreachableError
+from flexdriver.errors import AbsentError, InputError, RefusedError, UnreachableError
 from flexdriver.units import GIB
-from tests.backends.arrays import A, Bench, hurry
+from tests.backends.arrays import A, B, Bench, hurry
+from tests.backends.conformance import make_backend, options
 from tests.standins import server as faults
 
 
@@ -91,3 +92,45 @@ def test_a_clone_is_grown_to_the_size_asked_for(bench):
 def test_a_wrong_setting_names_its_key(bench, setting):
     with pytest.raises(InputError, match=next(iter(setting))):
         bench.open(**setting)
+
+
+def test_a_volume_under_an_admins_snapshot_is_still_held_and_moves(bench):
+    backend, volume, host = bench.mapped()
+    bench.array.take_admins_snapshot("u_one_pv-a")
+    assert backend.volumes() == [volume]
+    assert list(backend.held_by(host)) == ["pv-a"]
+    assert bench.attacher().detach("pv-a", A.name)
+    assert not bench.disk(volume).luns
+    bench.attacher().attach(options("pv-a"), B.name)
+    assert list(bench.disk(volume).luns) == [*B.iqns]
+
+
+def test_what_an_admins_snapshot_prevents_is_explained(bench):
+    backend, volume, host = bench.mapped()
+    bench.array.take_admins_snapshot("u_one_pv-a")
+    for call in lambda: backend.grow(volume, 2 * GIB), lambda: backend.create_snapshot(volume, "snap"):
+        with pytest.raises(RefusedError, match="LVM snapshot"):
+            call()
+    backend.unmap(volume, host)
+    with pytest.raises(RefusedError, match="LVM snapshot"):
+        backend.delete(volume)
+
+    other_master = make_backend(bench.folder / "other", bench.table())
+    with pytest.raises(RefusedError, match="LVM snapshot"):
+        bench.create(backend=other_master)
+    with pytest.raises(AbsentError, match="LVM snapshot"):
+        other_master.find("pv-a")
+
+    bench.array.unlisted.clear()
+    backend.delete(volume)
+    assert backend.volumes() == []
+
+
+def test_an_export_from_another_thin_pool_of_the_group_is_not_ours(bench):
+    """targetd gives every export of a volume group the name of that group's last pool."""
+    backend, volume, host = bench.mapped()
+    bench.array.other_pools["vg/other"] = [bench.array.rpc_vol_list().pop()]
+    bench.array.unlisted.add("u_one_pv-a")
+    assert (backend.volumes(), backend.held_by(host)) == ([], {})
+    assert not bench.attacher().detach("pv-a", A.name)
+    assert bench.disk(volume).luns

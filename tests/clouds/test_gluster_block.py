@@ -5,6 +5,7 @@ import logging
 import math
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -64,7 +65,36 @@ def backend(connect):
 class TestConformance(Conformance):
     @pytest.fixture
     def rig(self, heketi, connect):
-        return Rig(connect, A, B, outage=lambda: outage(heketi), foreign=lambda: heketi.add("legacy")["id"])
+        def clutter():
+            heketi.others["odd"] = {"id": "odd", "name": "blockvol_odd", "size": None}
+
+        def lose_target(volume):
+            heketi.blocks[volume.id]["blockvolume"] |= {"hosts": None, "iqn": ""}
+
+        @contextmanager
+        def unreadable(volume):
+            heketi.damaged.add(volume.id)
+            yield
+            heketi.damaged.clear()
+
+        def crowd(count):
+            for _ in range(count):
+                heketi.add(f"fd_one__crowd{len(heketi.blocks)}")
+                heketi.add(f"fd_two__crowd{len(heketi.blocks)}")
+
+        return Rig(
+            connect,
+            A,
+            B,
+            outage=lambda: outage(heketi),
+            foreign=lambda: heketi.add("legacy")["id"],
+            clutter=clutter,
+            spoilers=[lose_target, lambda volume: heketi.damaged.add(volume.id)],
+            gaps=[unreadable],
+            crowd=crowd,
+            traffic=heketi.traffic,
+            lists_whole=True,
+        )
 
 
 def test_the_node_gets_every_gateway_and_the_login(heketi, backend):
@@ -154,6 +184,23 @@ def test_weak_volumes_and_stale_operations_are_reported(heketi, backend, connect
     heketi.restart()
     messages = [finding.message for finding in backend.check()]
     assert [sum(text in each for each in messages) for text in ("one gateway", "CHAP", "stale")] == [1, 1, 1]
+
+
+def test_a_release_that_is_too_old_is_named(heketi, backend):
+    volume = backend.create(NEW)
+    heketi.release = 9
+    with pytest.raises(UnsupportedError, match="release 10"):
+        backend.grow(volume, 2 * GIB)
+    heketi.release = 8
+    with pytest.raises(UnsupportedError, match="release 9"):
+        backend.create(NewVolume("pv-b", GIB))
+
+
+def test_a_volume_that_heketi_cannot_read_is_named(heketi, backend):
+    heketi.damaged.add(id := heketi.add("blockvol_1")["id"])
+    assert [id in finding.message for finding in backend.check()] == [True]
+    with pytest.raises(UnreachableError, match=id):
+        backend.find("pv-a")
 
 
 # Operations

@@ -41,10 +41,15 @@ class Disk:
     pool: str
     number: int
     luns: dict = field(default_factory=dict)  # by host name
+    quirks: dict = field(default_factory=dict)  # keys that replace those in its row of the volumes
+    mapping_quirks: dict = field(default_factory=dict)  # the same, for its rows of the mappings
 
 
 class Array(StandIn):
-    """Keeps the array's view: names, and hosts with their initiators. The storage knows volumes by id."""
+    """Keeps the array's view: names, and hosts with their initiators. The storage knows volumes by id.
+
+    Its lists also hold other people's odd rows, which have no storage behind them.
+    """
 
     capacity = 2**40
 

@@ -34,7 +34,12 @@ class Heketi(StandIn):
         self.steps = 2
         self.paused = False
         self.next_failure = None
+        self.release = 10
         self.blocks = {}
+        # Go writes an empty list as null.
+        no_target = {"hosts": None, "iqn": "", "lun": 0, "username": "", "password": ""}
+        self.others = {"0" * 32: {"id": "0" * 32, "name": "blockvol_0", "size": 1, "blockvolume": no_target}}
+        self.damaged = set()  # the ids of volumes whose entry in the database cannot be read
         self.operations = {}
         self._outcomes = {}
         super().__init__(**options)
@@ -67,7 +72,13 @@ class Heketi(StandIn):
         self._advance()
         match request.method, request.segments:
             case "GET", ["blockvolumes"]:
-                return Response(200, {"blockvolumes": [id for id in self.blocks if self._is_visible(id)]})
+                return Response(200, {"blockvolumes": [*self.others, *filter(self._is_visible, self.blocks)]})
+            case "GET", ["blockvolumes", id] if id in self.damaged:
+                return _error(500, "unexpected EOF")
+            case "GET", ["blockvolumes", id] if id in self.others:
+                return Response(200, self.others[id])
+            case "POST", ["blockvolumes", _, "expand"] if self.release < 10:
+                pass
             case "POST", ["blockvolumes"]:
                 return self._create(request.json)
             case "GET", ["blockvolumes", id] if self._is_visible(id):
@@ -80,7 +91,7 @@ class Heketi(StandIn):
                 return self._start("delete-block-volume", lambda: self._delete(id), hides=id)
             case "POST", ["blockvolumes", id, "expand"] if id in self.blocks:
                 return self._expand(self.blocks[id], request.json["new_size"])
-            case "GET", ["operations", "pending"]:
+            case "GET", ["operations", "pending"] if self.release >= 9:
                 listed = [
                     {"id": id, "type_name": each["kind"], "status": each["status"], "sub_status": ""}
                     for id, each in self.operations.items()

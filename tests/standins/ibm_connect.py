@@ -13,10 +13,38 @@ _OTHER_ARRAY = "0000020320C0FFFF"
 
 
 class Connect(Array):
-    """A second array has hosts of the same names, with other ids, and no volumes."""
+    """A second array has hosts of the same names, with other ids, and only other people's volumes."""
 
     protected = False
     luns = range(1, 256)
+    max_name = 63
+    cuts_names = False
+    is_xiv = False
+
+    def __init__(self, storage, **options):
+        other = {"array": _OTHER_ARRAY, "is_pending_deletion": False}
+        self.other_volumes = [
+            {"name": "ESX datastore #1", "scsi_identifier": "0017380006C00001", "logical_capacity": None}
+            | other,
+            {"name": None, "scsi_identifier": None, "logical_capacity": "N/A"} | other,
+        ]
+        self.other_mappings = [
+            {"id": 901, "volume": "0017380006C00001", "host": None, "lun_number": None},
+            {"id": 902, "volume": None, "host": 999, "lun_number": 1074741264},
+        ]
+        self.other_hosts = [{"id": 900, "name": None, "array": None}]
+        super().__init__(storage, **options)
+
+    def clutter(self, host):
+        (row,) = self.get_hosts(array_id=_OTHER_ARRAY, name=host).body
+        self.other_mappings.append(
+            {"id": 903, "volume": "0017380006C00001", "host": row["id"], "lun_number": ""}
+        )
+
+    def new_identity(self):
+        if self.is_xiv:
+            return f"001738{secrets.token_hex(5).upper()}", {}
+        return super().new_identity()
 
     def settings(self):
         portals, targets = zip(*self.storage.paths, strict=True)
@@ -38,13 +66,14 @@ class Connect(Array):
         return Response(200, [{"id": id, "name": name} for name, id in SERVICES.items()])
 
     def get_volumes(self, scsi_identifier=None):
-        return Response(
-            200, [_row(disk) for disk in self.disks.values() if scsi_identifier in (None, disk.id)]
-        )
+        rows = self.other_volumes + [_row(disk) | disk.quirks for disk in self.disks.values()]
+        return Response(200, [row for row in rows if scsi_identifier in (None, row["scsi_identifier"])])
 
     def post_volumes(self, service, name, size, size_unit):
         assert size_unit == "gib"
-        if name in self.disks or not re.fullmatch(r"[\w.-]{1,63}", name):
+        if self.cuts_names:
+            name = name[: self.max_name]
+        if name in self.disks or len(name) > self.max_name or not re.fullmatch(r"[\w.-]+", name):
             raise _error(400, "The name is in use or not valid.")
         if not self.has_room(size * 2**30):
             raise _error(400, "Not enough free space in the service.")
@@ -59,14 +88,18 @@ class Connect(Array):
 
     def get_hosts(self, id=None, array_id=None, name=None):
         if id:
+            if int(id) not in self._hosts():
+                raise _error(404, "Not found.")
             return Response(200, self._hosts()[int(id)])
-        rows = [row for row in self._hosts().values() if array_id in (None, row["array"])]
+        rows = [
+            row for row in (*self.other_hosts, *self._hosts().values()) if array_id in (None, row["array"])
+        ]
         return Response(200, [row for row in rows if name in (None, row["name"])])
 
     def get_mappings(self, volume=None):
-        disks = [disk for disk in self.disks.values() if volume in (None, disk.id)]
         ids = {row["name"]: row["id"] for row in self.get_hosts(array_id=ARRAY).body}
-        return Response(200, [_mapping(disk, host, ids[host]) for disk in disks for host in disk.luns])
+        rows = [_mapping(disk, host, ids[host]) for disk in self.disks.values() for host in disk.luns]
+        return Response(200, [row for row in self.other_mappings + rows if volume in (None, row["volume"])])
 
     def post_mappings(self, volume_id, host_id):
         disk, host = self._disk(volume_id), self._hosts()[host_id]
@@ -108,7 +141,8 @@ class Connect(Array):
 
 
 def _mapping(disk, host, host_id):
-    return {"id": disk.number, "volume": disk.id, "host": host_id, "lun_number": disk.luns[host]}
+    row = {"id": disk.number, "volume": disk.id, "host": host_id, "lun_number": disk.luns[host]}
+    return row | disk.mapping_quirks
 
 
 def _row(disk):

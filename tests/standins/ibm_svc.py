@@ -7,24 +7,43 @@ import json
 import re
 import secrets
 import time
+from collections import Counter
 
 from tests.standins.disks import Array
 from tests.standins.server import Response
 
 FC_PORTS = ["500507680C110001", "500507680C120002"]
+MAX_ROWS = 2000
+_ESX_UID, _NVME_UID = "600507680C80000000000000000000E5", "600507680C80000000000000000000F7"
 
 
 class Svc(Array):
-    """One I/O group of two nodes, each with a portal. A second group's ports lead nowhere."""
+    """One I/O group of two nodes, each with a portal. Group 1's ports lead nowhere; 2 has none."""
 
     protection = False
     has_portsets = True
     limits_rate = False
+    root = ("rest", "v1")
+    warning = None  # sent with an error's status, after a change has been made
 
     def __init__(self, storage, **options):
         self.pools = {"gold": True, "silver": True}  # whether volume protection may apply
         self.snapshots = {}  # id -> name, the volume's name, a hidden disk
         self.host_clusters = {}  # host -> cluster
+        self.relationships = {}  # name -> copy type
+        self.more_groups = {}  # a volume's name -> the I/O groups that it is reached through besides its own
+        self.other_volumes = [
+            _volume(900, "ESX datastore", _ESX_UID, 2**40) | {"mdisk_grp_name": "many", "status": "degraded"},
+            _volume(901, "nvme_db", _NVME_UID, 2**30),
+            _volume(902, "u_one_half_made", "", "") | {"status": "offline"},
+        ]
+        self.other_hosts = {"esx1": [{"WWPN": "2100000E1E000001"}], "nvme1": [{"nqn": "nqn.2000-01.test:n"}]}
+        self.other_mappings = [
+            _mapping("esx1", "ESX datastore", _ESX_UID, 0)
+            | {"mapping_type": "shared", "host_cluster_name": "esx"},
+            _mapping("nvme1", "nvme_db", _NVME_UID, "") | {"protocol": "nvme"},
+        ]
+        self.overloads = 0
         self.logged_in = set()  # initiators
         self.throttled = 0
         self._calls = {"auth": [], "command": []}
@@ -33,10 +52,18 @@ class Svc(Array):
     def settings(self):
         return {"pool": "gold"}
 
+    def clutter(self, host):
+        shared = {"mapping_type": "shared", "host_cluster_name": "workers", "IO_group_id": "1"}
+        self.other_mappings += [
+            _mapping(host, "ESX datastore", _ESX_UID, 0) | shared,
+            _mapping(host, "nvme_db", _NVME_UID, ""),
+        ]
+
     def handle(self, request):
-        if request.method != "POST" or request.segments[:2] != ["rest", "v1"]:
+        root, rest = request.segments[: len(self.root)], request.segments[len(self.root) :]
+        if request.method != "POST" or tuple(root) != self.root or rest[0] == "v1":
             return Response(404, b"Not found")
-        command, *objects = request.segments[2:]
+        command, *objects = rest
         if command == "auth":
             return self._log_in(request.headers)
         if request.headers["X-Auth-Token"] not in self.tokens:
@@ -48,18 +75,30 @@ class Svc(Array):
         if wanted:
             key, pattern = wanted.split("=")
             result = [row for row in result if fnmatch.fnmatchcase(row[key], pattern)]
+        if isinstance(result, list) and len(result) > MAX_ROWS:  # The REST service runs out of memory.
+            self.overloads += 1
+            self.forget_logins()
+            return Response(502, b"Bad gateway")
+        if self.warning and not command.startswith("ls"):
+            return Response(500, f"error code: 1, error text: {self.warning}")
         return Response(200, result)
 
     # Volumes
 
     def lsvdisk(self, bytes):
-        return [
-            {"id": str(disk.number), "name": disk.name, "capacity": str(disk.size), "vdisk_UID": disk.id}
-            | {"status": "online", "mdisk_grp_name": disk.pool}
+        return self.other_volumes + [
+            _volume(disk.number, disk.name, disk.id, disk.size) | {"mdisk_grp_name": disk.pool} | disk.quirks
             for disk in self.disks.values()
         ]
 
-    def mkvolume(self, name, pool, size=0, unit="b", thin=False, compressed=False, **clone):
+    def lsvdiskaccess(self, volume):
+        groups = [_group(self._disk(volume)), *self.more_groups.get(volume, [])]
+        return [{"vdisk_name": volume, "IO_group_id": group} for group in groups]
+
+    def lsrcrelationship(self, name):
+        return {"name": name, "copy_type": self.relationships[name]}
+
+    def mkvolume(self, name, pool, size=0, unit="b", thin=False, compressed=False, iogrp="0", **clone):
         self._check_name(name)
         if pool not in self.pools:
             raise _error(5754, "The specified object does not exist")
@@ -71,7 +110,11 @@ class Svc(Array):
         assert (unit, size % 512) == ("b", 0)
         if not self.has_room(size):
             raise _error(8710, "There are not enough extents in the storage pool")
-        return _created(self.add_disk(name, size, pool=pool, source=source).number)
+        if (group := iogrp.removeprefix("io_grp")) not in ("0", "1", "2", "3"):
+            raise _error(5754, "The specified object does not exist")
+        disk = self.add_disk(name, size, pool=pool, source=source)
+        disk.quirks["IO_group_id"] = group
+        return _created(disk.number)
 
     def chvdisk(self, volume, name):
         self._check_name(name)
@@ -79,12 +122,27 @@ class Svc(Array):
         self.disks.pop(volume).name = name
 
     def expandvdisksize(self, volume, size, unit):
+        assert not self._is_hyperswap(volume), "IBM's clients send expandvolume"
+        self._expand(volume, size, unit)
+
+    def expandvolume(self, volume, size, unit):
+        assert self._is_hyperswap(volume), "IBM's clients send expandvdisksize"
+        self._expand(volume, size, unit)
+
+    def _is_hyperswap(self, volume):
+        return self.relationships.get(self._disk(volume).quirks.get("RC_name")) == "activeactive"
+
+    def _expand(self, volume, size, unit):
+        if self._disk(volume).quirks.get("formatting") == "yes":
+            raise _error(8587, "The command failed because the volume is fast formatting")
         assert (unit, size % 512) == ("b", 0)
         if not self.has_room(size):
             raise _error(5860, "There are not enough extents in the storage pool")
         self.grow(self._disk(volume), self._disk(volume).size + size)
 
     def rmvolume(self, volume):
+        if volume not in self.disks:
+            raise _error(8957, "The command failed")
         if self._disk(volume).luns:
             raise _error(5840, "The volume is mapped to a host")
         self._protect(self._disk(volume), 8957)
@@ -93,7 +151,10 @@ class Svc(Array):
     def lssystem(self):
         return {"vdisk_protection_enabled": _yes(self.protection), "vdisk_protection_time": "15"}
 
-    def lsmdiskgrp(self, pool):
+    def lsmdiskgrp(self, pool=None):
+        if pool is None:
+            counts = Counter(row["mdisk_grp_name"] for row in self.lsvdisk(True))
+            return [{"name": name, "vdisk_count": str(count)} for name, count in counts.items()]
         if pool not in self.pools:
             raise _error(5754, "The specified object does not exist")
         return {"name": pool, "vdisk_protection_enabled": _yes(self.pools[pool])}
@@ -108,7 +169,8 @@ class Svc(Array):
         return _created(id)
 
     def lsvolumesnapshot(self):
-        return [
+        hourly = {"snapshot_id": "900", "snapshot_name": "snapshot0", "volume_name": "", "state": "failed"}
+        return [hourly] + [
             {"snapshot_id": id, "snapshot_name": name, "volume_name": volume, "state": "active"}
             for id, (name, volume, _) in self.snapshots.items()
         ]
@@ -122,7 +184,9 @@ class Svc(Array):
 
     def lshost(self, name=None):
         if name is None:
-            return [{"name": each} for each in self.hosts]
+            return [{"name": each} for each in (*self.other_hosts, *self.hosts)]
+        if name in self.other_hosts:
+            return {"name": name, "nodes": self.other_hosts[name]}
         ports = [
             {"iscsi_name": each} if each.startswith("iqn.") else {"WWPN": each.upper()}
             for each in self._host(name)
@@ -165,10 +229,10 @@ class Svc(Array):
         return rows[0] if len(rows) == 1 else rows
 
     def lshostvdiskmap(self, host=None):
-        if host:
+        if host and host not in self.other_hosts:
             self._host(host)
-        return [
-            self._mapping(disk, name) | {"name": name, "vdisk_name": disk.name}
+        return [row for row in self.other_mappings if host in (None, row["name"])] + [
+            self._mapping(disk, name)
             for disk in self.disks.values()
             for name in disk.luns
             if host in (None, name)
@@ -236,8 +300,22 @@ class Svc(Array):
         return self.hosts[name]
 
     def _mapping(self, disk, host):
-        row = {"SCSI_id": str(disk.luns[host]), "vdisk_UID": disk.id, "IO_group_id": "0"}
-        return row | {"host_cluster_name": self.host_clusters.get(host, "")}
+        row = _mapping(host, disk.name, disk.id, disk.luns[host]) | {"IO_group_id": _group(disk)}
+        return row | {"host_cluster_name": self.host_clusters.get(host, "")} | disk.mapping_quirks
+
+
+def _volume(number, name, uid, size):
+    row = {"id": str(number), "name": name, "capacity": str(size), "vdisk_UID": uid, "IO_group_id": "0"}
+    return row | {"status": "online", "mdisk_grp_name": "gold", "RC_name": ""}
+
+
+def _mapping(host, volume, uid, lun):
+    row = {"name": host, "vdisk_name": volume, "vdisk_UID": uid, "SCSI_id": str(lun), "IO_group_id": "0"}
+    return row | {"mapping_type": "private", "host_cluster_name": "", "protocol": "scsi"}
+
+
+def _group(disk):
+    return disk.quirks.get("IO_group_id", "0")
 
 
 def _yes(value):

@@ -1,4 +1,4 @@
-"""A stand-in for targetd, after its API.md, with one LVM thin pool.
+"""A stand-in for targetd, after its source, with one LVM thin pool.
 
 Unlike the real one, it enforces CHAP with no preparation.
 """
@@ -22,6 +22,25 @@ class RpcError(Exception):
 class Targetd(Array):
     thin = True
 
+    def __init__(self, storage, **options):
+        self.unlisted = set()  # the names of volumes that vol_list leaves out
+        self.other_pools = {}  # name -> its rows in vol_list
+        self.other_volumes = [{"name": "backup+2024.old", "size": 0, "uuid": "backup"}]
+        self.other_exports = [
+            _export("iqn.1991-05.com.microsoft:WIN", 0, "tank/block", "zvol", "1844674407370955"),
+            _export("naa.5001405000000001", 0, "other-vg", "u_one_pv-a", "namesake"),
+        ]
+        super().__init__(storage, **options)
+
+    def clutter(self, initiator):
+        """Export namesakes of our volumes to the initiator, from another volume group."""
+        for lun, name in enumerate(["u_one_pv-b", "u_one_pv-z"], 300):
+            self.other_exports.append(_export(initiator, lun, "other-vg", name, f"other-{name}"))
+
+    def take_admins_snapshot(self, name):
+        """After `lvcreate -s -L 1G` its attributes start with "o", and vol_list shows only "V" or "-"."""
+        self.unlisted.add(name)
+
     def settings(self):
         return {"pool": POOL, "target": self.storage.targets[0], "portals": self.storage.portals}
 
@@ -43,7 +62,10 @@ class Targetd(Array):
             return Response(404, _PAGE)
         call, answer = request.json, {"jsonrpc": "2.0", "id": int(request.json["id"])}
         try:
-            if call["params"].pop("pool", POOL) != POOL:
+            pool = call["params"].pop("pool", POOL)
+            if call["method"] == "vol_list" and pool in self.other_pools:
+                return Response(200, answer | {"result": self.other_pools[pool]})
+            if pool != POOL:
                 raise RpcError(-110, "Invalid pool")
             answer["result"] = getattr(self, f"rpc_{call['method']}")(**call["params"])
         except RpcError as error:
@@ -51,12 +73,18 @@ class Targetd(Array):
         return Response(200, answer)
 
     def rpc_pool_list(self):
-        return [{"name": POOL, "size": self.capacity, "free_size": self.capacity, "type": "block"}]
+        sizes = {"size": self.capacity, "free_size": self.capacity}
+        return [{"name": name, "type": "block"} | sizes for name in (POOL, *self.other_pools)]
 
     def rpc_vol_list(self):
-        return [{"name": disk.name, "size": disk.size, "uuid": disk.id} for disk in self.disks.values()]
+        listed = (disk for disk in self.disks.values() if disk.name not in self.unlisted)
+        return self.other_volumes + [
+            {"name": each.name, "size": each.size, "uuid": each.id} for each in listed
+        ]
 
     def rpc_vol_create(self, name, size, source=None):
+        if name in self.unlisted:
+            raise RpcError(-1, f'LVMError: Logical Volume "{name}" already exists in volume group "vg"')
         if name in self.disks:
             raise RpcError(-50, "Volume with that name exists")
         if not self.has_room(size):
@@ -64,25 +92,24 @@ class Targetd(Array):
         self.add_disk(name, -(-size // _EXTENT) * _EXTENT, source=source)
 
     def rpc_vol_copy(self, vol_orig, vol_new):
-        source = self._disk(vol_orig)
+        source = self._listed(vol_orig)
         if not self.thin:
             raise RpcError(-1, "RuntimeError: copy requires thin-provisioned volumes")
         self.rpc_vol_create(vol_new, source.size, source)
 
     def rpc_vol_resize(self, name, size):
-        if size <= self._disk(name).size:
+        if size <= self._listed(name).size:
             raise RpcError(-32602, "The size must be larger")
         self.grow(self._disk(name), size)
 
     def rpc_vol_destroy(self, name):
-        if self._disk(name).luns:
+        if self._listed(name).luns:
             raise RpcError(-303, "The volume is exported")
         self.remove_disk(self._disk(name))
 
     def rpc_export_list(self):
-        return [
-            {"initiator_wwn": initiator, "lun": lun, "pool": POOL}
-            | {"vol_name": disk.name, "vol_uuid": disk.id, "vol_size": disk.size}
+        return self.other_exports + [
+            _export(initiator, lun, POOL, disk.name, disk.id, disk.size) | disk.mapping_quirks
             for disk in self.disks.values()
             for initiator, lun in disk.luns.items()
         ]
@@ -104,7 +131,17 @@ class Targetd(Array):
     def rpc_initiator_set_auth(self, initiator_wwn, in_user, in_pass, out_user, out_pass):
         self.storage.add_host(initiator_wwn, (in_user, in_pass) if in_user else None)
 
+    def _listed(self, name):
+        if name in self.unlisted:
+            raise RpcError(-103, f"Volume {name} not found in pool {POOL}")
+        return self._disk(name)
+
     def _disk(self, name, code=-103):
         if name not in self.disks:
             raise RpcError(code, f"No volume {name}")
         return self.disks[name]
+
+
+def _export(initiator, lun, pool, name, uuid, size=_EXTENT):
+    volume = {"vol_name": name, "vol_uuid": uuid, "vol_size": size}
+    return {"initiator_wwn": initiator, "lun": lun, "pool": pool} | volume
