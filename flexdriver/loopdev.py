@@ -66,11 +66,21 @@ def scan() -> list[LoopDevice]:
     return [device for number in bound if (device := inspect(number))]
 
 
+def require() -> None:
+    """Raise unless this process may make loop devices."""
+    try:
+        os.close(os.open(_CONTROL, os.O_RDONLY))
+    except OSError as error:
+        raise RefusedError(
+            f"no loop devices: cannot open {_CONTROL} ({error.strerror}); as root, run `modprobe loop`, "
+            "and give a container privilege and the host's /dev"
+        ) from None
+
+
 def create(image: int, name: str) -> None:
     """Make a new device for an open image. It appears with its label or not at all."""
     info = _INFO.pack(*[0] * 9, name.encode())
-    if not _CONTROL.exists():
-        raise RefusedError("this machine has no /dev/loop-control; run `modprobe loop`, and share /dev")
+    require()
     with opened(_CONTROL) as control:
         while True:
             with suppress(FileExistsError):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from flexdriver import callouts
+from flexdriver import callouts, loopdev
 from flexdriver.config import BackendConfig, Config, config_path, convert
 from flexdriver.errors import DriverError, RefusedError
 from flexdriver.names import this_node
@@ -55,6 +55,8 @@ def scratch_nodes(config: Config, backend: BackendConfig, undo: ExitStack) -> tu
             "in a cluster only the controller may map volumes; run selftest on a machine outside the "
             "cluster, with a config that has no [cluster] table"
         )
+    if backend.type == "loop":
+        loopdev.require()
     root = _memory_folder(undo)
     if backend.type != "loop":
         node = ScratchNode(this_node(), backend.name, config_path(), root / "staging", root / "pod")

@@ -98,6 +98,12 @@ def test_a_fence_that_does_not_hold_is_found_out(monkeypatch):
     assert list(failures(selftest()).values()) == ["writes were acknowledged after the fence"]
 
 
+def test_a_machine_without_loop_devices_gets_the_remedy(machine, monkeypatch):
+    monkeypatch.setattr("flexdriver.loopdev._CONTROL", machine.root / "absent")
+    [error] = failures(selftest()).values()
+    assert "modprobe loop" in error
+
+
 def test_a_failed_step_is_named(machine):
     machine.shim("mkfs.ext4", "echo out of luck >&2; exit 1")
     assert failures(selftest()) == {"mountdevice (ext4)": "mkfs.ext4 failed with exit code 1: out of luck"}
