@@ -65,6 +65,10 @@ class SanCluster(GuestCluster):
     def paths(self, node, claim):
         return paths_of(node, f"{STAGING_DIR}/{self.pv_of(claim)}")
 
+    def wait_for_both_paths(self, node, claim):
+        """A pod may start on one path. The agent adds that of a portal that was slow or down."""
+        wait_until(lambda: len(self.paths(node, claim)) == 2, "the second path", interval=1)
+
 
 def _secret():
     metadata = {"name": "san", "namespace": NAMESPACE}

@@ -63,7 +63,15 @@ def wait_for_second_path(node, name, locator):
         node.call("waitforattach", locator, options(name))
         return len(paths_of(node.guest, staging(name))) == 2
 
-    wait_until(has_both, "the second path")
+    if len(paths_of(node.guest, staging(name))) != 2:
+        wait_until(has_both, "the second path")
+
+
+def stage_on_both_paths(node, name, locator, fs_type="ext4"):
+    """Staging itself does not wait for a slow portal."""
+    mount = node.stage(name, locator, fs_type)
+    wait_for_second_path(node, name, locator)
+    return mount
 
 
 def set_multipath_conf(guest, text):
@@ -113,6 +121,11 @@ class San:
         """Create a volume and stage it."""
         volume = self.create(name, size)
         node.stage(name, node.attach(name), fs_type)
+        return volume
+
+    def mount_on_both_paths(self, node, name, size="64Mi", fs_type="ext4"):
+        volume = self.create(name, size)
+        stage_on_both_paths(node, name, node.attach(name), fs_type)
         return volume
 
     def unmap_by_hand(self, node, name):

@@ -14,6 +14,7 @@ from tests.san.scenario import (
     leftovers,
     paths_of,
     set_multipath_conf,
+    stage_on_both_paths,
     stop_daemon,
     wait_for_second_path,
 )
@@ -55,9 +56,8 @@ def test_a_volume_comes_up_on_both_paths_and_leaves_nothing_behind(node1, lun, c
     if conf:
         set_multipath_conf(guest, conf)
     lun(7)
-    mount = node1.stage("data", lun(300))
+    mount = stage_on_both_paths(node1, "data", lun(300))
 
-    assert len(paths_of(guest, mount)) == 2
     assert {path.rpartition(":")[2] for path in guest.glob("/sys/class/scsi_device/*")} == {"300"}
     assert ("/mpath" in guest.sh(f"findmnt -no SOURCE {mount}")) == (conf == RED_HAT)
 
@@ -93,7 +93,7 @@ def test_a_dead_portal_is_passed_over_and_its_path_comes_later(storage, node1, l
 
 
 def test_one_path_is_cut_under_a_writer(storage, node1, lun):
-    node1.stage("data", lun(1))
+    stage_on_both_paths(node1, "data", lun(1))
     writer = Writer(node1, "data")
     node1.guest.cut_from(storage.portals[0])
     wait_until(lambda: "failed" in node1.guest.sh("multipathd show paths format %t"), "a path to fail")
@@ -114,8 +114,7 @@ def test_each_portal_may_have_a_target_of_its_own(storage, node1, lun):
         storage.export_to_all("lun1", target, portals=[portal])
     try:
         where = {"portal": storage.portals, "target": targets, "lun": 0}
-        mount = node1.stage("data", Locator.of("iscsi", locator.id, locator.size, **where))
-        assert len(paths_of(node1.guest, mount)) == 2
+        stage_on_both_paths(node1, "data", Locator.of("iscsi", locator.id, locator.size, **where))
         node1.unstage("data")
         assert leftovers(node1.guest) == []
     finally:
@@ -127,11 +126,9 @@ def test_each_portal_may_have_a_target_of_its_own(storage, node1, lun):
 def test_a_volume_known_by_its_target_alone_is_told_from_that_targets_other_luns(node1, lun):
     for number in (1, 2):
         locator = lun(number)
-        node1.stage(f"v{number}", Locator("iscsi", f"target.{TARGET}", locator.size, locator.parameters))
-        if number == 1:
-            node1.unstage("v1")
-    assert len(paths_of(node1.guest, staging("v2"))) == 2
-    node1.unstage("v2")
+        by_target = Locator("iscsi", f"target.{TARGET}", locator.size, locator.parameters)
+        stage_on_both_paths(node1, f"v{number}", by_target)
+        node1.unstage(f"v{number}")
 
 
 @pytest.mark.long
@@ -141,8 +138,7 @@ def test_an_admins_sessions_are_used_and_left_as_they_were(storage, node1, lun, 
     node1.guest.sh(f"iscsiadm -m discovery -t st -p {storage.portals[0]}; iscsiadm -m node --login")
     before = leftovers(node1.guest), node1.guest.sh("cat /etc/iscsi/nodes/*/*/*")
 
-    mount = node1.stage("data", lun(1) if names_portals else lun(1, portal=[], target=[]))
-    assert len(paths_of(node1.guest, mount)) == 2
+    stage_on_both_paths(node1, "data", lun(1) if names_portals else lun(1, portal=[], target=[]))
     node1.unstage("data")
     assert (leftovers(node1.guest), node1.guest.sh("cat /etc/iscsi/nodes/*/*/*")) == before
 
@@ -159,7 +155,7 @@ def test_chap_logs_in_and_its_secret_is_in_no_argv_or_log(san, storage, node1):
     assert "refused the login" in refusal
     assert "CHAP secret" in refusal
     storage.add_host(node1.guest.initiator, ("lab", CHAP_SECRET))
-    assert len(paths_of(node1.guest, node1.stage("data", locator))) == 2
+    stage_on_both_paths(node1, "data", locator)
 
     assert "--login" in node1.guest.read("/run/argv")
     assert CHAP_SECRET not in locator + refusal + node1.log() + node1.guest.read("/run/argv")
@@ -217,9 +213,9 @@ def test_one_lun_is_detached_while_a_third_attaches(node1, lun):
     node1.stage("goes", lun(2))
     writer = Writer(node1, "stays")
     with ThreadPoolExecutor() as pool:
-        calls = [pool.submit(node1.unstage, "goes"), pool.submit(node1.stage, "comes", lun(3))]
-    assert len(paths_of(node1.guest, calls[1].result())) == 2
-    calls[0].result()
+        calls = [pool.submit(node1.unstage, "goes"), pool.submit(stage_on_both_paths, node1, "comes", lun(3))]
+    for call in calls:
+        call.result()
     writer.wait_for_progress()
 
     writer.stop()
@@ -253,7 +249,7 @@ def test_many_waitforattach_at_once_outlive_one_that_is_killed_holding_a_lock(no
 
 
 def test_ext4_grows_in_use_with_every_path(san, node1):
-    san.mount(node1, "data")
+    san.mount_on_both_paths(node1, "data")
     writer = Writer(node1, "data")
     node1.cli("volume", "expand", "data", "--size", "256Mi")
     node1.call("expandfs", options("data"), "", staging("data"), 256 * MIB, 64 * MIB)

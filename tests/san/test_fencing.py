@@ -15,6 +15,7 @@ from tests.san.scenario import (
     records,
     rescan_everything,
     set_multipath_conf,
+    stage_on_both_paths,
     stop_daemon,
 )
 
@@ -45,8 +46,8 @@ def stays_unchanged(volume, checksum):
 
 @pytest.mark.parametrize("fs_type", ["ext4", pytest.param("xfs", marks=pytest.mark.long)])
 def test_a_volume_is_unmapped_under_a_writer_with_queueing_on(san, node1, queueing, fs_type, monkeypatch):
-    volume = san.mount(node1, "lost", "320Mi" if fs_type == "xfs" else "64Mi", fs_type)
-    san.mount(node1, "kept")
+    volume = san.mount_on_both_paths(node1, "lost", "320Mi" if fs_type == "xfs" else "64Mi", fs_type)
+    san.mount_on_both_paths(node1, "kept")
     writer, other = Writer(node1, "lost"), Writer(node1, "kept")
     unmap, at_unmap = san.storage.unmap, []
 
@@ -87,7 +88,7 @@ def test_with_all_paths_down_unmountdevice_answers_and_discards_nothing(san, nod
 
 @pytest.mark.parametrize("with_multipathd", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_old_writes_never_land_on_a_volume_that_is_mapped_back(san, node1, node2, queueing, with_multipathd):
-    volume = san.mount(node1, "data")
+    volume = san.mount_on_both_paths(node1, "data")
     writer = Writer(node1, "data")
     san.unmap_by_hand(node1, "data")
     wait_until_queued(node1)
@@ -118,7 +119,7 @@ def test_old_writes_never_land_on_a_volume_that_is_mapped_back(san, node1, node2
 
 
 def test_old_writes_never_land_on_another_volume_at_the_same_lun(san, node1, queueing):
-    san.mount(node1, "old")
+    san.mount_on_both_paths(node1, "old")
     volume = san.create("new")
     writer = Writer(node1, "old")
     lun = san.unmap_by_hand(node1, "old")
@@ -146,7 +147,7 @@ def test_a_stale_device_is_never_used_for_the_volume_that_took_its_lun(san, node
     assert "now leads to the disk" in node1.failure("mountdevice", staging("old"), stale, options("old"))
     assert new.checksum() == blank
 
-    assert len(paths_of(node1.guest, node1.stage("new", node1.attach("new")))) == 2
+    stage_on_both_paths(node1, "new", node1.attach("new"))
     assert new.wwn in node1.guest.sh(f"findmnt -no SOURCE {staging('new')}")
     node1.unstage("new")
 
@@ -164,9 +165,9 @@ def test_waitforattach_alone_replaces_the_stale_devices_at_its_lun(san, node1, r
     if rescanned:
         node1.guest.sh("for disk in /sys/block/sd*; do echo 1 >$disk/device/rescan; done")
 
-    mount = node1.stage("new", locator)
+    mount = stage_on_both_paths(node1, "new", locator)
     assert new.wwn in node1.guest.sh(f"findmnt -no SOURCE {mount}")
-    assert len(paths_of(node1.guest, mount)) == len(node1.guest.glob("/sys/block/dm-*/slaves/*")) == 2
+    assert len(node1.guest.glob("/sys/block/dm-*/slaves/*")) == 2
 
 
 @pytest.mark.long

@@ -30,7 +30,7 @@ def db(cluster):
 
 def test_a_drain_moves_a_pod_and_its_multipath_volume(cluster, db):
     first, second = cluster.workers
-    assert len(cluster.paths(first, "db")) == 2
+    cluster.wait_for_both_paths(first, "db")
     earlier = wait_for_a_write(cluster, db)
 
     cluster.kubectl("drain", first.name, "--ignore-daemonsets")
@@ -38,7 +38,7 @@ def test_a_drain_moves_a_pod_and_its_multipath_volume(cluster, db):
     cluster.kubectl("uncordon", first.name)
 
     assert_taken_over(cluster, moved, earlier)
-    assert len(cluster.paths(second, "db")) == 2
+    cluster.wait_for_both_paths(second, "db")
     assert cluster.holders("db") == [second]
     assert leftovers(first) == []
     public = json.dumps(
@@ -56,7 +56,7 @@ def test_a_rebooted_holder_gets_its_volume_back(cluster, db):
     cluster.annotate("node", db.node.name, {"flexdriver.io/failover": None})
 
     assert wait_for_a_write(cluster, db)[: len(earlier)] == earlier
-    assert len(cluster.paths(db.node, "db")) == 2
+    cluster.wait_for_both_paths(db.node, "db")
     assert cluster.holders("db") == [db.node]
 
 
@@ -68,7 +68,7 @@ def test_the_agent_restores_the_path_of_a_portal_that_was_down(cluster, db):
         assert len(cluster.paths(second, "db")) == 1
     finally:
         second.heal_to(portal)
-    wait_until(lambda: len(cluster.paths(second, "db")) == 2, "the second path", interval=1)
+    cluster.wait_for_both_paths(second, "db")
     wait_for_a_write(cluster, moved)
     assert f"without the portal {portal}" in cluster.logs(
         cluster.driver_pod("node", second), NAMESPACE, "agent"
@@ -92,7 +92,7 @@ def test_a_waiting_pod_follows_its_volume_to_another_lun(cluster):
     finally:
         node.run("iscsid")
     wait_until(lambda: is_ready(cluster.get("pod", "late")), "the pod to start", 200, 1)
-    assert len(cluster.paths(node, "late")) == 2
+    cluster.wait_for_both_paths(node, "late")
     cluster.delete("pod", "late")
     cluster.remove("late")
 
