@@ -1,42 +1,67 @@
-# Each target installs what it needs. All but lint and bundle need root; the labs need Debian 12.
+# `make test` needs only Python. The other targets install what they need, with sudo unless run as root.
 
-PYTHON := .venv/bin/python
-PYTEST := $(PYTHON) -m pytest
-LABS := cluster san failover clouds torture
-QUICK := -m 'not long' --durations=5
+PYTHON3 ?= python3
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# The labs read LAB_*, TORTURE_* and pip's settings from the environment.
+AS_ROOT := $(if $(SUDO),sudo --preserve-env --set-home) $(PYTHON)
+PYTEST := $(AS_ROOT) -m pytest
+THE_REST := -m 'host and not long' --durations=5
+LABS := cluster failover san torture upgrade
+EVERYTHING := '.[dev,aws,azure,openstack]'
+MAKEFLAGS += --no-print-directory
 
-.PHONY: demo demo-failover test lint test-unit test-cluster test-san test-failover test-backends torture bench bundle
-.PHONY: lane-waiting lane-computing
+.PHONY: demo demo-failover test test-all lint test-unit test-host test-lowest bench bundle
+.PHONY: test-cluster test-san test-failover test-upgrade test-backends torture
+.PHONY: lane-waiting lane-computing loop-devices demo-packages
 
-demo: build/driver.done
-	.venv/bin/flexdriver selftest
+demo: loop-devices demo-packages $(VENV)/driver.done
+	$(SUDO) $(PYTHON) -B -m flexdriver selftest
 
 demo-failover: build/lab.done
-	$(PYTHON) -m tests.failover.demo
+	$(AS_ROOT) -m tests.failover.demo
 
-# Two lanes: one mostly waits for Kubernetes, and the other mostly computes. Each folder gets a run of
-# its own, so that its lab ends with it.
-test: lint build/lab.done
-	$(MAKE) --jobs=2 --output-sync=line --keep-going lane-waiting lane-computing
+define LEFT_OUT
+
+Left out, as they need root and Debian 12:
+  make test-host   real loop devices and mounts, the launcher, the bundle
+  make test-all    those, and the quick tests of the Kubernetes and iSCSI labs
+  make test-cluster, test-failover, test-san, test-backends, test-upgrade, torture
+                   one whole suite each, with its long tests
+endef
+
+test: export LEFT_OUT := $(LEFT_OUT)
+test: $(VENV)/dev.done
+	@$(MAKE) --jobs=2 --keep-going lint test-unit
+	@printf '%s\n' "$$LEFT_OUT"
+
+# Two lanes: one mostly waits for Kubernetes, and the other mostly computes. Each lab's folder gets a
+# run of its own, so that its lab ends with it.
+test-all: loop-devices build/lab.done
+	@$(MAKE) --jobs=2 --keep-going lint test-unit
+	@$(MAKE) --jobs=2 --output-sync=line --keep-going lane-waiting lane-computing
 
 lane-waiting:
-	$(PYTEST) $(QUICK) tests/cluster
-	$(PYTEST) $(QUICK) tests/failover
-	$(PYTEST) $(QUICK) tests/torture
+	$(PYTEST) $(THE_REST) tests/cluster
+	$(PYTEST) $(THE_REST) tests/failover
+	$(PYTEST) $(THE_REST) tests/torture tests/upgrade
 
-lane-computing: test-unit
-	$(PYTEST) $(QUICK) tests/san
-	$(PYTEST) $(QUICK) tests/clouds
+lane-computing: test-host
+	$(PYTEST) $(THE_REST) tests/san
 
-lint: build/dev.done
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
+lint: $(VENV)/dev.done
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
 
-test-unit: build/lab.done
-	$(PYTEST) $(QUICK) $(addprefix --ignore=tests/,$(LABS))
+test-unit: $(VENV)/dev.done
+	$(PYTHON) -m pytest -m 'not host and not long' --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-test-cluster test-san test-failover: test-%: build/lab.done
+test-host: loop-devices build/lab.done
+	$(PYTEST) $(THE_REST) $(addprefix --ignore=tests/,$(LABS))
+
+test-cluster test-san test-failover test-upgrade: test-%: build/lab.done
 	$(PYTEST) tests/$*
 
 test-backends: build/lab.done
@@ -45,34 +70,65 @@ test-backends: build/lab.done
 torture: build/lab.done
 	$(PYTEST) --capture=no tests/torture
 
+# `make test` with the lowest version that setup.cfg allows of each of the driver's libraries.
+LOWEST := build/lowest
+test-lowest:
+	rm -rf $(LOWEST)
+	$(call venv,$(LOWEST))
+	$(LOWEST)/bin/python -m tests.dependencies >$(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --editable $(EVERYTHING)
+	@touch $(LOWEST)/driver.done $(LOWEST)/dev.done
+	@$(MAKE) test VENV=$(LOWEST)
+
 BENCHMARKS ?= callouts discovery failover parallel rate_limits scale
 bench: build/lab.done
 	$(call packages,golang-go)
 	$(PYTHON) -m pip install --quiet --editable '.[bench]'
-	rm -rf build/bench
-	set -e; for name in $(BENCHMARKS) report; do $(PYTHON) -m benchmarks.$$name; done
+	$(SUDO) rm -rf build/bench
+	set -e; for name in $(BENCHMARKS) report; do $(AS_ROOT) -m benchmarks.$$name; done
 
-bundle: build/driver.done
+bundle: demo-packages $(VENV)/driver.done
 	$(call packages,binutils gcc libc6-dev libudev1 python3)
 	$(PYTHON) packaging/build_bundle.py $(if $(EXTRAS),--extras $(EXTRAS))
 
 # Installs Debian packages unless all are there. Elsewhere, install their equivalents first.
-APT := DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600
+APT := $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600
 packages = @! command -v dpkg >/dev/null || dpkg -s $(1) >/dev/null 2>&1 || \
 	{ $(APT) update && $(APT) install -y --no-install-recommends $(1); }
 
-build/driver.done: setup.cfg
-	$(call packages,e2fsprogs python3-venv xfsprogs)
-	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet --editable .
-	@mkdir -p build && touch $@
+python_has = $(shell $(PYTHON3) -c '$(1)' 2>/dev/null && echo yes)
+TOO_OLD := Python 3.11 or later is needed: install it, or name it, as in `make test PYTHON3=python3.12`
+NO_VENV := $(PYTHON3) cannot make a virtual environment: run `sudo apt-get install python3-venv`
+NO_LOOP := This machine has no loop devices: run `sudo modprobe loop`, or start the container \
+	with `--privileged -v /dev:/dev`
 
-build/dev.done: build/driver.done
-	$(PYTHON) -m pip install --quiet --editable '.[dev,aws,azure,openstack]'
+define venv
+$(if $(call python_has,import sys; assert sys.version_info >= (3, 11)),,$(error $(TOO_OLD)))
+$(if $(call python_has,import ensurepip),,$(error $(NO_VENV)))
+$(PYTHON3) -m venv $(1)
+endef
+
+loop-devices:
+	$(if $(wildcard /dev/loop-control),,$(error $(NO_LOOP)))
+
+demo-packages:
+	$(call packages,e2fsprogs xfsprogs $(if $(call python_has,import ensurepip),,python3-venv))
+
+$(VENV)/driver.done: setup.cfg
+	$(call venv,$(VENV))
+	$(PYTHON) -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/dev.done: $(VENV)/driver.done
+	$(PYTHON) -m pip install --quiet --editable $(EVERYTHING)
 	@touch $@
 
 # The labs download packages of their own, so apt's lists must be there.
-build/lab.done: build/dev.done tests/lab/packages.txt
+build/packages.done: tests/lab/packages.txt
 	$(APT) update
 	$(call packages,$(shell cat tests/lab/packages.txt))
+	@mkdir -p build && touch $@
+
+build/lab.done: build/packages.done $(VENV)/dev.done
+	$(PYTHON) -m pip install --quiet --editable '.[lab]'
 	@touch $@

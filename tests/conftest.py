@@ -3,14 +3,21 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from flexdriver import logs, loopdev, tools
+from tests.clock import WaitingClock
 from tests.driver import Driver
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
+_HOST_FIXTURES = {"private_mounts", "loop_folder"}
+_HOST_FOLDERS = {
+    Path(__file__).with_name(name) for name in ("cluster", "failover", "packaging", "san", "upgrade")
+}
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -20,12 +27,24 @@ def _checked(result):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _HOST_FIXTURES.intersection(item.fixturenames) or _HOST_FOLDERS.intersection(item.path.parents):
+            item.add_marker("host")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment():
     """Keep the developer's driver and cluster out of reach."""
     for name in "FLEXDRIVER_CONFIG", "FLEXDRIVER_DRIVER", "FLEXDRIVER_NODE", "KUBECONFIG":
         os.environ.pop(name, None)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+
+@pytest.fixture
+def waiting_clock(monkeypatch):
+    return WaitingClock(monkeypatch)
 
 
 @pytest.fixture
@@ -57,5 +76,7 @@ def loop_folder(tmp_path):
 
 
 @pytest.fixture
-def driver(loop_folder):
-    return Driver(loop_folder)
+def driver(request, tmp_path):
+    """Mark the test `host` if it attaches, mounts or asks for holders: only root may open loop devices."""
+    is_host = request.node.get_closest_marker("host")
+    return Driver(request.getfixturevalue("loop_folder") if is_host else tmp_path)

@@ -2,6 +2,7 @@ import base64
 import json
 import multiprocessing
 import os
+import re
 import sys
 
 import pytest
@@ -26,9 +27,13 @@ def db(driver):
 
 
 @pytest.fixture
-def reply_to(driver, db, monkeypatch):
+def reply_to(driver, db, monkeypatch, request):
     """In this process: a hundred cases would otherwise spend their time starting Python."""
     monkeypatch.setenv("FLEXDRIVER_CONFIG", str(driver.config))
+    if not request.node.get_closest_marker("host"):
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+        monkeypatch.setattr(loopdev, "scan", list)
+        monkeypatch.setattr(loopdev, "create", lambda *_: pytest.fail("a loop device was asked for"))
     return lambda *argv: json.loads(callouts.encode(callouts.reply_to(argv)))
 
 
@@ -83,6 +88,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(driver, reply_to, argv, c
     assert len(driver.log.read_text().splitlines()) == 2
 
 
+@pytest.mark.host
 def test_unknown_options_are_ignored(reply_to):
     assert reply_to("attach", with_options(colour="blue", k8s_fsType=""), "a")["status"] == "Success"
 
@@ -100,13 +106,17 @@ def test_no_secret_is_logged_or_quoted(driver, reply_to, damage):
     assert (said.count("Failure"), PASSWORD in said, ENCODED in said) == (8, False, False)
 
 
+@pytest.mark.host
 def test_the_log_line_has_the_arguments_the_result_and_the_time(driver, db):
     driver.call("isattached", DB, "a")
     (line,) = driver.log.read_text().splitlines()
-    assert """isattached {"volume":"db"} 'a' -> {"status":"Success","attached":false} in 0.""" in line
+    said, _, took = line.rpartition(" in ")
+    assert said.endswith("""isattached {"volume":"db"} 'a' -> {"status":"Success","attached":false}""")
+    assert re.fullmatch(r"\d+\.\d{3} s", took)
 
 
 @pytest.mark.parametrize("log_file", ["/dev/full", "/proc/no/such.log"])
+@pytest.mark.host
 def test_a_full_or_read_only_log_fails_no_call(driver, db, log_file):
     driver.log = log_file
     driver.configure()
@@ -148,6 +158,7 @@ def test_a_cluster_without_its_controller_attaches_nothing(driver, reply_to):
         assert "no flexdriver controller is listening" in reply_to(*argv)["message"]
 
 
+@pytest.mark.host
 def test_the_drivers_name_selects_the_backend(driver, reply_to, monkeypatch):
     driver.configure(f'[backends.one]\ntype="loop"\n[backends.two]\ntype="loop"\npath="{driver.folder}"')
     assert "--backend NAME" in reply_to("attach", DB, "a")["message"]
@@ -157,6 +168,7 @@ def test_the_drivers_name_selects_the_backend(driver, reply_to, monkeypatch):
     assert reply_to("attach", DB, "a")["status"] == "Success"
 
 
+@pytest.mark.host
 def test_node_call_outs_load_nothing_heavy(driver):
     driver.env["PYTHONPROFILEIMPORTTIME"] = "1"
     loaded = {
@@ -171,6 +183,7 @@ def _race(barrier, node):
     sys.exit(callouts.exit_code(callouts.reply_to(["attach", DB, node])))
 
 
+@pytest.mark.host
 def test_of_twenty_racing_processes_exactly_one_attaches(driver, reply_to):
     fork, nodes = multiprocessing.get_context("fork"), [f"node-{number}" for number in range(20)]
     image = (driver.volumes / "db.img").stat()

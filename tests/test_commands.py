@@ -31,6 +31,7 @@ def test_the_shell_completes_commands(driver):
     assert driver.run().stdout == "plain,expand\n"
 
 
+@pytest.mark.host
 def test_a_volumes_life(driver):
     assert driver.json("volume", "create", "db", "--size", "1500k")["size"] == 2 * 2**20
     driver.json("snapshot", "create", "db", "monday")
@@ -77,6 +78,7 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(driver, arguments, cause):
     assert {path.name: path.stat().st_size for path in driver.volumes.glob("*.img*")} == {"db.img": 8 * 2**20}
 
 
+@pytest.mark.host
 def test_doctor_by_hand(driver):
     assert driver.run("doctor").stdout.endswith("Nothing is wrong.\n")
     driver.configure('[backends.a]\ntype = "loop"\npath = "/no/such/folder"')

@@ -181,7 +181,7 @@ def test_a_read_is_repeated_and_a_change_is_not(server, fault):
     assert server.count("POST") == 1
 
 
-def test_a_throttled_change_is_sent_again_after_retry_after(server):
+def test_a_throttled_change_is_sent_again_after_retry_after(server, waiting_clock):
     server.fail(faults.status(429, None, {"Retry-After": "1"}))
     start = time.monotonic()
     assert client(server.url).request("POST", "x").ok
@@ -195,7 +195,7 @@ def test_a_retry_after_beyond_the_deadline_is_not_waited_for(server):
         client(server.url).get("x", list)
 
 
-def test_the_rate_limit_spaces_threads_and_refuses_a_long_queue():
+def test_the_rate_limit_spaces_threads_and_refuses_a_long_queue(waiting_clock):
     rate = RateLimit(50, burst=2)
     start = time.monotonic()
     with ThreadPoolExecutor(12) as pool:

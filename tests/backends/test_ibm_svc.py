@@ -78,12 +78,12 @@ def test_many_processes_share_one_token(bench):
     assert bench.array.count("/auth") == 1
 
 
-def test_the_arrays_rate_limit_does_not_fail_a_burst(tmp_path):
-    with Bench("ibm-svc", tmp_path) as bench, ThreadPoolExecutor(14) as threads:
+def test_the_arrays_rate_limit_does_not_fail_a_burst(tmp_path, waiting_clock):
+    with Bench("ibm-svc", tmp_path) as bench:
         bench.array.limits_rate = True
         backend = bench.open()
-        assert list(threads.map(lambda _: backend.volumes(), range(14))) == [[]] * 14
-        assert bench.array.throttled < 4  # A busy machine may bunch a few; with no limiter it is 4 or more.
+        assert waiting_clock.together(lambda _: backend.volumes(), range(14)) == [[]] * 14
+        assert bench.array.throttled == 0
 
 
 def test_volume_protection_is_a_refusal_that_ends(bench):

@@ -93,22 +93,24 @@ class InCluster(KnownNodes):
         read()
 
 
-def test_ten_disks_reach_a_vm_in_two_operations_within_the_limits(open_azure, backend, cloud, vm):
+def test_ten_disks_reach_a_vm_in_two_operations_within_the_limits(
+    open_azure, backend, cloud, vm, waiting_clock
+):
     names = [each.name for each in make_volumes(backend, 10)]
     cloud.keeps_limits, cloud.delay = True, 0.5
     as_shipped = open_azure(poll_interval="1s", batch_window="1s")
     attacher = Attacher(as_shipped, InCluster(as_shipped, azure_node("node-a", vm)))
-    locators = at_once(lambda name: attacher.attach(options(name), "node-a"), names)
+    locators = waiting_clock.together(lambda name: attacher.attach(options(name), "node-a"), names)
     assert sorted(int(each.one("lun")) for each in locators) == sorted(vm.luns.values()) == [*range(10)]
     assert all(attacher.is_attached(name, "node-a") for name in names)
     assert vm.spent["update"] <= 2
     assert vm.spent["read"] <= 12, "a minute's refill"
-    assert at_once(lambda name: attacher.detach(name, "node-a"), names) == [True] * 10
+    assert waiting_clock.together(lambda name: attacher.detach(name, "node-a"), names) == [True] * 10
     assert (vm.luns, vm.spent["throttled"], cloud.preempted) == ({}, 0, 0)
     assert vm.spent["update"] <= 4
 
 
-def test_requests_that_come_during_an_operation_share_the_next(open_azure, cloud, vm, host):
+def test_requests_that_come_during_an_operation_share_the_next(open_azure, cloud, vm, host, waiting_clock):
     backend = open_azure(batch_window="300ms")
     first, *rest = make_volumes(backend, 6)
     under_way, cloud.delay = threading.Event(), 1
@@ -118,7 +120,7 @@ def test_requests_that_come_during_an_operation_share_the_next(open_azure, cloud
         assert volume is first or under_way.wait(60)
         backend.map(volume, host)
 
-    assert at_once(attach, [first, *rest]) == [None] * 6
+    assert waiting_clock.together(attach, [first, *rest]) == [None] * 6
     assert (len(vm.luns), vm.spent["update"], cloud.preempted) == (6, 2, 0)
 
 
@@ -133,18 +135,20 @@ def test_the_operation_of_a_controller_that_died_is_awaited(open_azure, backend,
     assert (list(vm.disk_states.values()), cloud.preempted) == (["succeeded"] * 2, 0)
 
 
-def test_too_many_disks_fail_only_the_excess(open_azure, backend, vm, host):
+def test_too_many_disks_fail_only_the_excess(open_azure, backend, vm, host, waiting_clock):
     vm.limit, patient = 3, open_azure(batch_window="300ms")
-    results = at_once(lambda volume: patient.map(volume, host), make_volumes(backend, 5))
+    results = waiting_clock.together(lambda volume: patient.map(volume, host), make_volumes(backend, 5))
     assert ["too many disks" in str(each) for each in filter(None, results)] == [True, True]
     assert len(vm.luns) == 3
 
 
-def test_one_bad_disk_does_not_fail_its_batch(open_azure, backend, vm, host):
+def test_one_bad_disk_does_not_fail_its_batch(open_azure, backend, vm, host, waiting_clock):
     ultra = backend.create(NewVolume("ultra", GIB, {"skuName": "UltraSSD_LRS"}))
     far = backend.create(NewVolume("far", GIB, {"zone": "westeurope-2"}))
     patient = open_azure(batch_window="300ms")
-    results = at_once(lambda volume: patient.map(volume, host), [ultra, far, *make_volumes(backend, 2)])
+    results = waiting_clock.together(
+        lambda volume: patient.map(volume, host), [ultra, far, *make_volumes(backend, 2)]
+    )
     assert "ultraSSDEnabled" in str(results[0])
     assert "far is in zone 2 and node-a is in zone 1" in str(results[1])
     assert (results[2:], len(vm.luns), patient.holders(ultra)) == ([None, None], 2, [])

@@ -128,7 +128,7 @@ def test_it_never_claims_to_know_or_change_a_holder(backend):
 names = st.from_regex(r"[a1][._du-]{0,5}", fullmatch=True)
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.sets(st.tuples(names, names), min_size=2, max_size=3))
 def test_names_and_installations_never_mix(heketi, connect, pairs):
     heketi.blocks.clear()

@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -174,16 +175,14 @@ def test_a_stuck_map_holds_up_no_other_volume(attacher, array, threads):
     assert stuck.result().one("lun") == "1"
 
 
-def test_waiting_maps_share_a_list(attacher, array, site, threads):
+def test_waiting_maps_share_a_list(attacher, array, site, waiting_clock):
     names = [f"v{number}" for number in range(20)]
     array.sizes.update(dict.fromkeys(names, 1))
-    gate, everyone = Gate(), threading.Barrier(20, timeout=30)
-    array.hooks["held_by"] = gate
+    everyone = threading.Barrier(20, timeout=30)
+    array.hooks["held_by"] = lambda run: (time.sleep(0.01), run())[1]  # Ends once all the others wait.
     array.hooks["map"] = lambda run: (everyone.wait(), run())  # All twenty overlap.
-    calls = [threads.submit(attacher.attach, options(name), "a") for name in names]
-    assert gate.reached.wait(30)
-    threading.Timer(1, gate.open.set).start()
-    assert len({call.result().one("lun") for call in calls}) == 20
+    locators = waiting_clock.together(lambda name: attacher.attach(options(name), "a"), names)
+    assert len({each.one("lun") for each in locators}) == 20
     assert len(site.lists) < 10
 
 

@@ -1,5 +1,6 @@
 """The cluster lab's programs, fetched into build/ on first use, and the workloads' image."""
 
+import asyncio
 import hashlib
 import json
 import os
@@ -49,17 +50,17 @@ def kubernetes():
     folder = BUILD / "tools" / f"kubernetes-{KUBERNETES}"
     with first_use(folder) as missing:
         if missing:
-            if not shutil.which("micromamba"):
-                raise RuntimeError(
-                    "the cluster lab gets Kubernetes and etcd from conda-forge: "
-                    "install micromamba and put it on PATH (see docs/testing.md)"
-                )
-            run(
-                *("micromamba", "create", "--yes", "--prefix", folder),
-                *("--override-channels", "--channel", "conda-forge", "etcd"),
-                *(f"kubernetes-{part}={KUBERNETES}" for part in ("server", "client")),
-            )
+            parts = (f"kubernetes-{part}={KUBERNETES}" for part in ("server", "client"))
+            asyncio.run(_from_conda_forge(folder, "etcd", *parts))
     return folder / "bin"
+
+
+async def _from_conda_forge(folder, *packages):
+    import rattler  # Only the labs' targets install it.
+
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
+    await rattler.install(records, folder, show_progress=False)
 
 
 def runtime():

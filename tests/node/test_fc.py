@@ -7,7 +7,7 @@ import pytest
 from flexdriver import tools
 from flexdriver.errors import BusyError, InputError, RefusedError, UnreachableError
 from flexdriver.locator import Locator
-from flexdriver.node import fc, multipath, san
+from flexdriver.node import fc, multipath, san, san_parallel
 from tests.node.fake_fabric import Fabric
 
 PORTS = ["500507680b21ac7e", "500507680b22ac7f"]
@@ -22,6 +22,7 @@ def fabric(fs, monkeypatch):
     monkeypatch.setattr(tools, "run", fabric.run)
     monkeypatch.setattr(multipath, "udev_wwid", fabric.udev_wwid)
     monkeypatch.setattr(san, "FIND_SECONDS", 0)
+    monkeypatch.setattr(san_parallel, "_GRACE_SECONDS", 3600)  # Every path here answers in the end.
     for host, port in zip((5, 6), PORTS, strict=True):
         fabric.add_adapter(host, f"21000024ff00000{host}")
         fabric.add_port(host, "20fc0027f8a1b2c3", -1)

@@ -11,6 +11,8 @@ from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import wait_until
 from tests.torture.faults import Faults, long_run
 
+pytestmark = pytest.mark.host
+
 
 class ClusterFaults(Faults):
     # On both sides of the 4 s after which a node is dead, so that nodes also return in mid-failover.

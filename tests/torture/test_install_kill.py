@@ -9,6 +9,8 @@ import pytest
 
 from tests.packaging.bundles import Machine, bundle_of, call, clean_environment, run, succeed, tree
 
+pytestmark = pytest.mark.host
+
 # A kill anywhere else leaves the same state as a kill before the next of these.
 CHANGING_COMMANDS = ("chmod", "cp", "find", "ln", "mkdir", "mv", "rm", "rmdir")
 SHIM = """#!/bin/sh

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from tests.packaging.sockets import compile_launcher, exchange
 
+pytestmark = pytest.mark.host
+
 MAX_REPLY = 2**20
 TOKENS = [bytes([byte]) for byte in b'{}[]",:\\ \n\0-+.eE019u\xff'] + [b"true", b"null", b"\\u00", b'"a":']
 

@@ -1,0 +1,46 @@
+import ast
+import functools
+import sys
+from importlib.metadata import distribution
+
+from tests.dependencies import PROJECT, declared, lowest
+
+
+def imports(node, lazy=False):
+    """Yield each imported name, and whether it is imported only in a function or under a condition."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import):
+            yield from ((alias.name, lazy) for alias in child.names)
+        elif isinstance(child, ast.ImportFrom):
+            yield from ((f"{child.module}.{alias.name}", lazy) for alias in child.names)
+        else:
+            yield from imports(child, lazy or isinstance(child, ast.FunctionDef | ast.If | ast.Try))
+
+
+@functools.cache
+def modules_of(name):
+    """By its files, since several distributions can share a top-level name, as Azure's do."""
+    files = (file for file in distribution(name).files if file.suffix == ".py")
+    return {".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in files}
+
+
+def is_provided(name, requirements):
+    parents = {name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)}
+    return any(parents & modules_of(each.name) for each in requirements)
+
+
+def test_every_import_is_declared_and_an_extra_is_imported_only_when_needed():
+    groups = declared()
+    with_extras = [each for group in groups.values() for each in group]
+    undeclared = [
+        f"{file.relative_to(PROJECT)}: {name}"
+        for file in (PROJECT / "flexdriver").rglob("*.py")
+        for name, lazy in imports(ast.parse(file.read_text()))
+        if name.partition(".")[0] not in {"flexdriver", *sys.stdlib_module_names}
+        and not is_provided(name, with_extras if lazy else groups[""])
+    ]
+    assert undeclared == []
+
+
+def test_every_requirement_has_a_lowest_version():
+    assert [each.name for group in declared().values() for each in group if not lowest(each)] == []
