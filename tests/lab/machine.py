@@ -17,6 +17,8 @@ from tests.lab.waiting import wait_until
 
 PATH = "/opt/kubernetes:/opt/runtime:/usr/sbin:/usr/bin:/sbin:/bin"
 _FROM_HOST_ETC = ("alternatives", "group", "ld.so.cache", "mke2fs.conf", "os-release", "passwd")
+_TOP = Path("/sys/fs/cgroup")
+_CONTROLLERS = ("cpu", "cpuset", "io", "memory", "pids")
 
 # Usage: sh -c _JOIN sh CGROUP... -- COMMAND...
 _JOIN = 'while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; shift; exec "$@"'
@@ -33,7 +35,20 @@ rm "/run/$0.pid"
 
 
 def own_cgroups():
-    """This process's cgroup in each hierarchy, by the hierarchy's mount point."""
+    """Where the machines' cgroups go in each hierarchy, by the hierarchy's mount point.
+
+    That is this process's own cgroup, except with version 2 alone: there, only the root can both hold
+    processes and pass controllers on.
+    """
+    if (_TOP / "cgroup.controllers").exists():
+        try:
+            _pass_controllers_on(_TOP)
+        except OSError as error:
+            raise RuntimeError(
+                f"cannot enable {', '.join(_CONTROLLERS)} in {_TOP} ({error.strerror}); "
+                "a container needs --privileged --cgroupns=host"
+            ) from None
+        return {str(_TOP): str(_TOP)}
     paths = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
@@ -46,6 +61,12 @@ def own_cgroups():
     return cgroups
 
 
+def _pass_controllers_on(cgroup):
+    available = (cgroup / "cgroup.controllers").read_text().split()
+    wanted = (f"+{name}" for name in _CONTROLLERS if name in available)
+    (cgroup / "cgroup.subtree_control").write_text(" ".join(wanted))
+
+
 class Machine:
     """It borrows the host's kernel, /usr and /dev. All else is its own, and survives power-off."""
 
@@ -55,6 +76,8 @@ class Machine:
         self.name = self.folder.name
         label = f"{self.folder.parent.name}-{self.name}"
         self._cgroups = {top: Path(parent, label) for top, parent in cgroup_parents.items()}
+        # With version 2 alone, kubelet can make the pods' cgroups only below one that holds no process.
+        self._leaf = self._cgroups[str(_TOP)] / "services" if str(_TOP) in self._cgroups else None
         self._mounts = mounts
 
     def __repr__(self):
@@ -84,7 +107,8 @@ class Machine:
         """The host's command line that runs argv on this machine, for `subprocess.Popen`."""
         if not (pid := self.pid):
             raise RuntimeError(f"{self.name} is powered off")
-        return self._in_cgroups(env, "nsenter", "--target", pid, "--all", *argv)
+        cgroups = [self._leaf] if self._leaf else self._cgroups.values()
+        return _in_cgroups(cgroups, env, "nsenter", "--target", pid, "--all", *argv)
 
     def run(self, *argv, env=None, timeout=120, **options):
         """Run a command to its end; `check=False` and `input=` are those of `subprocess.run`."""
@@ -162,8 +186,14 @@ class Machine:
         unshare = ("unshare", "--net", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--fork")
         script = Path(__file__).with_name("machine_boot.sh")
         with self.path("/var/log/boot.log").open("a") as log:
-            _detach(self._in_cgroups({}, "setsid", "-f", *unshare, "bash", script, self.folder), log)
+            command = ("setsid", "-f", *unshare, "bash", script, self.folder)
+            _detach(_in_cgroups(self._cgroups.values(), {}, *command), log)
         wait_until(lambda: self.pid, f"{self.name} to boot", interval=0.05)
+        if self._leaf:  # Only now, so that the machine sees the leaf's parent as its root.
+            self._leaf.mkdir()
+            for pid in (self._leaf.parent / "cgroup.procs").read_text().split():
+                (self._leaf / "cgroup.procs").write_text(pid)
+            _pass_controllers_on(self._leaf.parent)
 
     def halt(self):
         """End every process at once, frozen or not."""
@@ -187,11 +217,6 @@ class Machine:
     def _live(self, path):
         return Path(f"/proc/{self.pid}/root{path}")
 
-    def _in_cgroups(self, env, *argv):
-        variables = {"PATH": PATH, "HOME": "/root", **(env or {})}
-        clean = ("env", "-i", *(f"{name}={value}" for name, value in variables.items()))
-        return list(map(str, ("sh", "-ec", _JOIN, "sh", *self._cgroups.values(), "--", *clean, *argv)))
-
     def _make_disk(self):
         for folder in ("/etc", "/root", "/tmp", "/usr/libexec", "/var/lib", "/var/log"):
             self.path(folder).mkdir(parents=True, exist_ok=True)
@@ -212,7 +237,7 @@ class Machine:
         for cgroup in self._cgroups.values():
             cgroup.mkdir()
             for name in ("cpuset.cpus", "cpuset.mems"):  # Version 1 admits nobody until these are set.
-                if (cgroup / name).exists():
+                if not self._leaf and (cgroup / name).exists():
                     (cgroup / name).write_text((cgroup.parent / name).read_text())
 
     def _remove_cgroups(self):
@@ -226,6 +251,12 @@ class Machine:
 def peak_memory(process):
     """Resident MiB, given a process's folder in /proc."""
     return int((process / "status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def _in_cgroups(cgroups, env, *argv):
+    variables = {"PATH": PATH, "HOME": "/root", **(env or {})}
+    clean = ("env", "-i", *(f"{name}={value}" for name, value in variables.items()))
+    return list(map(str, ("sh", "-ec", _JOIN, "sh", *cgroups, "--", *clean, *argv)))
 
 
 def _detach(argv, output=subprocess.DEVNULL):
