@@ -1,4 +1,5 @@
 import ctypes
+import fcntl
 import os
 from pathlib import Path
 
@@ -45,6 +46,13 @@ def _own_environment():
 @pytest.fixture
 def waiting_clock(monkeypatch):
     return WaitingClock(monkeypatch)
+
+
+@pytest.fixture
+def fs(fs, monkeypatch):
+    """pyfakefs keeps no locks, and echoes a question about one, which reads as if a rival held it."""
+    monkeypatch.setattr("flexdriver.files._lock_range", lambda *_: fcntl.F_UNLCK)
+    return fs
 
 
 @pytest.fixture
