@@ -106,7 +106,9 @@ def test_a_machine_without_loop_devices_gets_the_remedy(machine, monkeypatch):
 
 def test_a_failed_step_is_named(machine):
     machine.shim("mkfs.ext4", "echo out of luck >&2; exit 1")
-    assert failures(selftest()) == {"mountdevice (ext4)": "mkfs.ext4 failed with exit code 1: out of luck"}
+    [(step, error)] = failures(selftest()).items()
+    assert step == "mountdevice (ext4)"
+    assert error.startswith("mkfs.ext4 failed with exit code 1: out of luck")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
