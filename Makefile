@@ -12,7 +12,7 @@ LABS := cluster failover san torture upgrade
 EVERYTHING := '.[dev,aws,azure,openstack]'
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo demo-failover test test-all lint test-unit test-host test-lowest bench bundle
+.PHONY: demo demo-failover test test-all test-privileged lint test-unit test-host test-lowest bench bundle
 .PHONY: test-cluster test-san test-failover test-upgrade test-backends torture
 .PHONY: lane-waiting lane-computing loop-devices demo-packages
 
@@ -36,10 +36,13 @@ test: $(VENV)/dev.done
 	@$(MAKE) --jobs=2 --keep-going lint test-unit
 	@printf '%s\n' "$$LEFT_OUT"
 
-# Two lanes: one mostly waits for Kubernetes, and the other mostly computes. Each lab's folder gets a
-# run of its own, so that its lab ends with it.
 test-all: loop-devices build/lab.done
 	@$(MAKE) --jobs=2 --keep-going lint test-unit
+	@$(MAKE) test-privileged
+
+# Two lanes: one mostly waits for Kubernetes, and the other mostly computes. Each lab's folder gets a
+# run of its own, so that its lab ends with it.
+test-privileged: loop-devices build/lab.done
 	@$(MAKE) --jobs=2 --output-sync=line --keep-going lane-waiting lane-computing
 
 lane-waiting:

@@ -3,7 +3,7 @@ import functools
 import sys
 from importlib.metadata import distribution
 
-from tests.dependencies import PROJECT, declared, lowest
+from tests.dependencies import PROJECT, declared
 
 
 def imports(node, lazy=False):
@@ -26,7 +26,7 @@ def modules_of(name):
 
 def is_provided(name, requirements):
     parents = {name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)}
-    return any(parents & modules_of(each.name) for each in requirements)
+    return any(parents & modules_of(each) for each in requirements)
 
 
 def test_every_import_is_declared_and_an_extra_is_imported_only_when_needed():
@@ -43,4 +43,4 @@ def test_every_import_is_declared_and_an_extra_is_imported_only_when_needed():
 
 
 def test_every_requirement_has_a_lowest_version():
-    assert [each.name for group in declared().values() for each in group if not lowest(each)] == []
+    assert [name for group in declared().values() for name, lowest in group.items() if not lowest] == []
