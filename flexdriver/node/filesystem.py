@@ -59,8 +59,12 @@ def require_type(device: Path, found: str, fs_type: str) -> None:
 def make(device: Path, options: Options, locator: Locator) -> None:
     """Format a device that is proven empty. The PV's options come last, so that they win."""
     log.info("formatting %s as %s for %s", device, options.fs_type, options.pv)
-    if probe.signature(device):  # Noise or half an xfs, which mkfs would have to be forced over.
-        run("wipefs", "--all", device)
+    if found := probe.signature(device):
+        if not probe.read_edges(device).half_made_xfs and leftovers.without_noise(device, found):
+            raise RefusedError(
+                f"not formatting {device}: it looked empty a moment ago, and now holds {found}"
+            )
+        run("wipefs", "--all", device)  # Else mkfs would have to be forced.
     text = re.sub("(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-", leftovers.uuid_for(locator).hex(), count=1)
     if options.fs_type == "ext4":
         defaults = ["-m", "0", "-U", text]  # Blocks kept for root are lost to a pod that is not root.

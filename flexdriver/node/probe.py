@@ -22,6 +22,7 @@ BUSY_SECONDS = 10
 _BLOCK = 4096
 _TRIALS, _TRIAL_BYTES = 16, 64 * 1024
 _XFS_IN_PROGRESS = 126  # sb_inprogress: mkfs.xfs sets it first and clears it last.
+_XFS_LSN = slice(240, 248)  # sb_lsn: only the kernel sets it.
 
 
 class Edges(Struct, frozen=True):
@@ -59,7 +60,9 @@ def read_edges(device: Path) -> Edges:
             head=head,
             all_zeros=all_zeros,
             signature=None if all_zeros else signature(copy),
-            half_made_xfs=head.startswith(b"XFSB") and head[_XFS_IN_PROGRESS] == 1,
+            half_made_xfs=head.startswith(b"XFSB")
+            and head[_XFS_IN_PROGRESS] == 1
+            and not head[_XFS_LSN].strip(b"\0\xff"),
         )
 
 

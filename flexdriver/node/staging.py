@@ -2,6 +2,8 @@
 
 import errno
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from flexdriver.errors import BusyError, DriverError, RefusedError
@@ -146,14 +148,20 @@ def flush_and_unmount(path: Path) -> None:
 
 def release(file: StateFile, state: VolumeState) -> None:
     """Remove an unmounted volume's devices. Its locator stays until a sweep: kubelet may not resend it."""
-    try:
+    with despite_unwritable_state(state.pv):
         file.transport(state).release()
         file.write(state, phase="released", staging="", restage=False)
+
+
+@contextmanager
+def despite_unwritable_state(pv: str) -> Iterator[None]:
+    """Let a pod leave all the same. The old state does no harm, and a sweep follows the detach."""
+    try:
+        yield
     except OSError as error:
-        # That must not keep a pod from leaving. The old state does no harm, and a sweep follows the detach.
         if error.errno not in _UNWRITABLE:
             raise
-        log.warning("cannot record that %s is unmounted: %s", state.pv, describe(error))
+        log.warning("cannot record that %s is unmounted: %s", pv, describe(error))
 
 
 def _mounted_at_staging(state: VolumeState, devices: set[int]) -> Mount | None:

@@ -61,7 +61,8 @@ def unmount(config: Config, target: Path) -> None:
             staging.flush_and_unmount(mountinfo.canonical(folder))
             transport = _transport(config.state_dir, folder)
             if not mountinfo.mounts_of(transport.device_numbers()):
-                transport.release()
+                with staging.despite_unwritable_state(target.name):
+                    transport.release()
         drop_link(target)
 
 

@@ -141,6 +141,22 @@ def test_a_damaged_file_system_that_was_made_by_hand_is_not_formatted(machine, f
     assert f"damaged {fs_type}" in refusal_that_changes_nothing(volume, "&unused=1")
 
 
+def test_an_xfs_that_has_been_mounted_is_not_taken_for_half_made(machine):
+    volume = machine.volume(fs_type="xfs").filled()
+    shutil.rmtree(machine.state_dir / "node" / "volumes")
+    volume.scribble(126, b"\1")
+    refusal_that_changes_nothing(volume, "&unused=1")
+
+
+def test_a_signature_that_shows_only_at_the_last_look_is_not_wiped(machine):
+    volume = machine.volume()
+    sh("mkswap", volume.image)
+    machine.shim(
+        "blkid", f'echo >>{machine.root}/asked; [ $(wc -l <{machine.root}/asked) -lt 3 ] || $REAL "$@"'
+    )
+    assert "holds swap" in refusal_that_changes_nothing(volume, "&unused=1")
+
+
 def test_a_file_system_whose_ends_were_zeroed_is_not_formatted(machine):
     volume = machine.volume().filled()
     volume.scribble(0, bytes(probe.EDGE))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from flexdriver.node import sweep
 from flexdriver.node.state import StateFile
-from tests.node.machine import SIZES, machine
+from tests.node.machine import SIZES, machine, sh, write_durably
 
 __all__ = ["machine"]
 
@@ -40,6 +40,21 @@ def mountdevice_that_checks_and_grows(volume):
     if volume.fs_type == "xfs":
         os.truncate(volume.image, 2 * SIZES["xfs"])
     return volume.attach().connect().mountdevice()
+
+
+def mountdevice_after_a_crash(volume):
+    write_durably(volume.up() / "file", "kept")
+    return volume.crash().attach().connect().mountdevice()
+
+
+def mount_after_a_shutdown(volume):
+    sh("xfs_io", "-xc", "shutdown", volume.filled().attach().connect().stage().staging)
+    return "mount", volume.connect().pod(), volume.options()
+
+
+def mount_for_a_writer_after_the_readers_have_left(volume):
+    volume.filled().attach().connect().stage("ro")
+    return "mount", volume.pod(), volume.options()
 
 
 def mount_for_a_reader(volume):
@@ -135,7 +150,13 @@ SCENARIOS = [
     unmountdevice,
     unmountdevice_after_a_cut,
 ]
-CASES = [*itertools.product(SCENARIOS, ["ext4", "xfs"]), (expandfs, "xfs")]
+CASES = [
+    *itertools.product(SCENARIOS, ["ext4", "xfs"]),
+    (expandfs, "xfs"),
+    (mountdevice_after_a_crash, "ext4"),
+    (mount_after_a_shutdown, "xfs"),
+    (mount_for_a_writer_after_the_readers_have_left, "ext4"),
+]
 IN_CI = [(mountdevice_that_formats, "ext4"), (unmountdevice, "ext4")]
 
 
