@@ -10,6 +10,8 @@ rules:
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   # patch: annotating a pod ends kubelet's back-off.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  # A fenced pod that a finalizer keeps is marked Failed, or its Job would wait for ever.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
   # patch: handing a claim back to the scheduler, and saying that its growth is still owed.
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, patch]}

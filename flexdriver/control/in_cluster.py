@@ -50,7 +50,8 @@ class InCluster(Site):
         self.is_paused: Callable[[], object] = lambda: False
 
     def later(self, job: Callable[[], None]) -> None:
-        threading.Thread(target=job, name="list", daemon=True).start()
+        with suppress(RuntimeError):  # A fence must not fail for want of a thread. The next map sends a list.
+            threading.Thread(target=job, name="list", daemon=True).start()
 
     def check_acting(self) -> None:
         self._leadership.check()

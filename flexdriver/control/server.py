@@ -6,6 +6,7 @@ digit, then the JSON object.
 
 import logging
 import os
+import resource
 import socket
 import struct
 import threading
@@ -22,6 +23,8 @@ from flexdriver.protocol import Reply, answer, encode, exit_code
 
 MAX_REQUEST = 256 * 1024
 _MAX_CALLS = 512  # Kubernetes has one call at a time per volume; threads are made only as needed.
+_FILES_PER_CALL = 8  # Its socket, locks and connections, and as many again for failover and the watches.
+_MAX_FILES = 65536
 _CLIENT_SECONDS = 10
 _PEER = struct.Struct("3i")  # struct ucred
 
@@ -39,6 +42,14 @@ def parse_request(data: bytes) -> Call:
     return Call(words[0], words[1:-1])
 
 
+def raise_file_limit() -> int:
+    """Return the new limit. The usual 1,024 are fewer than a lost rack's detaches and probes need."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, _MAX_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
+
+
 class CallServer:
     """Serves one driver's folder, and follows it if it is made late or made again."""
 
@@ -46,6 +57,8 @@ class CallServer:
         self._folder = folder
         self._handle = handle
         self._calls = 0
+        self._most_calls = min(_MAX_CALLS, raise_file_limit() // _FILES_PER_CALL)
+        """The rest wait in the socket's backlog, where they take no file."""
         self._call_ended = threading.Condition()
         self._listener: socket.socket | None = None
         self._bound: os.stat_result | None = None
@@ -69,10 +82,15 @@ class CallServer:
             path.unlink(missing_ok=True)
             listener.bind(address)
             path.chmod(0o600)
-            listener.listen(_MAX_CALLS)
+            listener.listen(socket.SOMAXCONN)
             self._listener, self._bound = listener, path.stat()
-        self._add_thread(listener, set())
-        log.info("listening in %s", self._folder)
+        threads: set[threading.Thread] = set()
+        with self._call_ended:
+            self._add_thread(listener, threads)
+        if threads:
+            log.info("listening in %s", self._folder)
+        else:  # Nobody would answer. The next call tries again.
+            self._stop_listening()
 
     def close(self, seconds: float) -> None:
         """Take no more calls, and give those in progress some time to end."""
@@ -104,7 +122,7 @@ class CallServer:
                 continue
             with self._call_ended:
                 self._calls += 1
-                if len(threads) <= self._calls < _MAX_CALLS:
+                if len(threads) <= self._calls < self._most_calls:
                     self._add_thread(listener, threads)
             try:
                 self._serve(client)

@@ -1,6 +1,7 @@
 """Carries out the operator's commands."""
 
 import logging
+import threading
 import zlib
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,19 +18,37 @@ from flexdriver.protocol import describe
 
 _LIFETIME = 600
 """Seconds after which whoever asked is taken to have gone."""
+_WORKERS = 256
+_PER_BACKEND = 8
+"""Commands on volumes and snapshots can take hours. The rest of them wait without holding a worker."""
 
 log = logging.getLogger(__name__)
 
 
 class TaskRunner(Service):
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime, "task", workers=8)
+        super().__init__(runtime, "task", workers=_WORKERS)
+        self._turns: dict[str, threading.Semaphore] = {}
         self.follow(self.view.tasks, lambda task: [task.name])
 
     def reconcile(self, key: str) -> None:
+        if (task := self.view.tasks.get(key)) is None:
+            return
+        if task.status.done or not task.spec.operation.startswith(("volume-", "snapshot-")):
+            self._carry_out(key)
+            return
+        turns = self._turns.setdefault(task.spec.backend, threading.Semaphore(_PER_BACKEND))
+        if not turns.acquire(blocking=False):
+            self.queue.add(key, after=0.2)
+            return
+        try:
+            self._carry_out(key)
+        finally:
+            turns.release()
+
+    def _carry_out(self, key: str) -> None:
         api = self.runtime.api
-        task = api.get(Task, key) if self.view.tasks.get(key) else None
-        if task is None:
+        if (task := api.get(Task, key)) is None:
             return
         if task.status.done:
             if _age(task) > _LIFETIME + 3 * 3600:

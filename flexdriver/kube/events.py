@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from flexdriver.errors import DriverError
@@ -43,12 +44,11 @@ class Events:
             self._said[key] = now
         severity = logging.INFO if level == "Normal" else logging.WARNING
         log.log(severity, "%s %s: %s: %s", type(subject).__name__, subject.key, reason, message)
-        self._sender.submit(
-            self._send, level, subject, reason, redact(message)[:_MAX_MESSAGE], datetime.now(UTC)
-        )
+        with suppress(RuntimeError):  # With no thread to be had, it stays queued for the next one.
+            self._sender.submit(self._send, level, subject, key, datetime.now(UTC))
 
-    def _send(self, level: str, subject: Object, reason: str, message: str, when: datetime) -> None:
-        meta = subject.metadata
+    def _send(self, level: str, subject: Object, key: tuple[str, str, str], when: datetime) -> None:
+        meta, (_, reason, message) = subject.metadata, key
         body = {
             "metadata": {"name": f"{shorten(meta.name, 200)}.{time.time_ns():x}"},
             "involvedObject": {
@@ -60,7 +60,7 @@ class Events:
             },
             "type": level,
             "reason": reason,
-            "message": message,
+            "message": redact(message)[:_MAX_MESSAGE],
             "source": {"component": "flexdriver", "host": self._node},
             "count": 1,
             "firstTimestamp": when.replace(microsecond=0),
@@ -70,3 +70,5 @@ class Events:
             self._api.create(Event, body, meta.namespace or "default")
         except DriverError as error:
             log.warning("could not send the event %s: %s", reason, error)
+            with self._lock:
+                self._said.pop(key, None)

@@ -5,10 +5,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from flexdriver.protocol import describe
 
 _FIRST_RETRY = 0.5
+_FIRST_WORKERS = 8
+"""More are started only as they are needed."""
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +23,7 @@ class WorkQueue:
         self._name = name
         self._handle = handle
         self._workers = workers
+        self._started = 0
         self._max_retry = max_retry
         self._changed = threading.Condition()
         self._due: dict[str, float] = {}
@@ -28,8 +32,13 @@ class WorkQueue:
         self._retry: dict[str, float] = {}
 
     def start(self) -> None:
-        for number in range(self._workers):
-            threading.Thread(target=self._work, name=f"{self._name} {number}", daemon=True).start()
+        with self._changed:
+            for _ in range(min(self._workers, _FIRST_WORKERS)):
+                self._add_worker()
+
+    def _add_worker(self) -> None:
+        threading.Thread(target=self._work, name=f"{self._name} {self._started}", daemon=True).start()
+        self._started += 1
 
     def add(self, key: str, after: float = 0) -> None:
         with self._changed:
@@ -55,6 +64,9 @@ class WorkQueue:
                     if self._due.get(key) == when and key not in self._running:
                         del self._due[key]
                         self._running.add(key)
+                        if self._started == len(self._running) < self._workers:
+                            with suppress(RuntimeError):  # With no thread to be had, the next key waits.
+                                self._add_worker()
                         self._changed.notify()  # Another worker takes over the wait for the next key.
                         return key
 

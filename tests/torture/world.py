@@ -185,7 +185,10 @@ class World:
             controller.drift.step()
 
         # A job that fails is logged and repeated. One that fails an invariant must end the run.
-        with mock.patch("flexdriver.control.failover.jobs.describe", _reraise_bugs):
+        with (
+            mock.patch("flexdriver.control.failover.jobs.describe", _reraise_bugs),
+            mock.patch("flexdriver.control.failover.mover.describe", _reraise_bugs),
+        ):
             self.call(master, work)
 
     def pass_time(self, seconds):

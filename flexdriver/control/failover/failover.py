@@ -7,9 +7,11 @@ from functools import partial
 from flexdriver.config import convert
 from flexdriver.control.failover import node_edits
 from flexdriver.control.failover.jobs import Jobs
-from flexdriver.control.failover.keys import CONFIRMED_OFF, FINALIZER, is_deleted, quarantine_of
+from flexdriver.control.failover.keys import CONFIRMED_OFF, FINALIZER, REJOINING, is_deleted, quarantine_of
+from flexdriver.control.failover.losses import Losses
 from flexdriver.control.failover.mover import Mover
 from flexdriver.control.failover.nudges import Nudges
+from flexdriver.control.failover.prober import Prober
 from flexdriver.control.failover.proofs import Proofs
 from flexdriver.control.failover.rescue import Rescue
 from flexdriver.control.failover.settings import FailoverSettings
@@ -20,6 +22,8 @@ from flexdriver.control.failover.verdict import State
 from flexdriver.control.failover.way_back import WayBack
 from flexdriver.control.runtime import Runtime
 from flexdriver.kube.objects import Node
+
+_STALLED_AFTER = 30
 
 
 class Failover:
@@ -34,9 +38,12 @@ class Failover:
         self.witnesses = self.survey.witnesses
         self.proofs = Proofs(runtime, self.settings, self.witnesses, clock)
         self._nudges = Nudges(runtime, clock)
-        self.mover = Mover(runtime, self.proofs, self._nudges, threads, clock)
-        self.rescue = Rescue(self.survey, self.mover)
-        self._way_back = WayBack(self.survey, self.mover)
+        self.mover = Mover(self.survey, self.proofs, self._nudges, threads)
+        losses = Losses(runtime, threads, clock)
+        self.rescue = Rescue(self.survey, self.mover, losses)
+        self._way_back = WayBack(self.survey, self.mover, losses)
+        self.prober: Prober | None = None
+        self._stepped = clock()
         self._jobs = Jobs(threads, clock)
         for site in runtime.sites.values():
             site.proof_of_off = self.proofs.is_off
@@ -52,6 +59,16 @@ class Failover:
                 self._jobs.want("nudges", self.survey.clock(), self._nudges.step)
         self._jobs.drop_others()
         self.survey.publish(states, troubled)
+        self._stepped = self.survey.clock()
+
+    def why_not_working(self) -> str:
+        """Say why this controller could not fail a node over, whatever the holds."""
+        if self.survey.clock() - self._stepped > _STALLED_AFTER:
+            return f"failover has not judged the nodes for over {_STALLED_AFTER} s"
+        prober = self.prober
+        if prober and time.monotonic() - prober.last_asked > _STALLED_AFTER + 2 * prober.period:
+            return f"failover has been unable to send a probe for over {_STALLED_AFTER} s"
+        return "failover cannot start a thread; raise the limit on processes" if self._jobs.starved else ""
 
     def _attend(self, node: Node, state: State) -> bool:
         """Start the node's jobs, and return whether it is in trouble."""
@@ -82,4 +99,11 @@ class Failover:
 
     def _set_finalizer(self, name: str) -> None:
         self.runtime.leadership.check()
-        node_edits.set_finalizer(self.runtime.api, name, self._needs_finalizer)
+        node = self.runtime.view.nodes.get(name)
+        # Its machine may rejoin in the moment before it goes, and only this event is left to say so.
+        if (
+            node_edits.set_finalizer(self.runtime.api, name, self._needs_finalizer)
+            and node
+            and is_deleted(node)
+        ):
+            self.runtime.events.warning(node, "NodeDeleted", REJOINING)

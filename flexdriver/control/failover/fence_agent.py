@@ -40,9 +40,12 @@ class PowerSwitch:
                 self._seen_off = self._clock()
             return off
 
-    def power_off(self) -> None:
+    def power_off(self, objection: Callable[[], str]) -> str:
+        """Return the objection, which is asked for only after the wait for this switch."""
         with self._lock:
-            self._run("off", accept=(0,))
+            if not (why := objection()):
+                self._run("off", accept=(0,))
+            return why
 
     def _is_off_now(self) -> bool:
         code, output = self._run("status", accept=(_ON, _OFF))

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 class _Slot:
     cause: Hashable
     running: bool = False
+    got_no_thread: bool = False
     not_before: float = float("-inf")
     pause: float = _FIRST_PAUSE
 
@@ -29,6 +30,8 @@ class Jobs:
         self._clock = clock
         self._slots: dict[str, _Slot] = {}
         self._wanted: set[str] = set()
+        self.starved = False
+        """Whether a job that is wanted got no thread at its last try."""
 
     def want(self, name: str, cause: Hashable, job: Job) -> None:
         """Start the job unless it is running or resting. A new cause ends its rest."""
@@ -37,8 +40,13 @@ class Jobs:
         if slot is None or (slot.cause != cause and not slot.running):
             slot = self._slots[name] = _Slot(cause)
         if not slot.running and slot.not_before <= self._clock():
-            slot.running = True
-            self._threads.start(lambda: self._run(name, slot, job))
+            slot.running, slot.got_no_thread = True, False
+            try:
+                self._threads.start(lambda: self._run(name, slot, job))
+            except RuntimeError as error:
+                log.warning("%s: %s", name, error)
+                slot.got_no_thread = True
+                self._rest(slot)
 
     def drop_others(self) -> None:
         """Forget the jobs that nobody has wanted since the last call."""
@@ -46,6 +54,7 @@ class Jobs:
             name: slot for name, slot in self._slots.items() if slot.running or name in self._wanted
         }
         self._wanted = set()
+        self.starved = any(slot.got_no_thread for slot in self._slots.values())
 
     def _run(self, name: str, slot: _Slot, job: Job) -> None:
         try:
@@ -53,6 +62,9 @@ class Jobs:
         except Exception as error:
             log.warning("%s: %s", name, describe(error))
         finally:
-            slot.not_before = self._clock() + slot.pause
-            slot.pause = min(2 * slot.pause, _LONGEST_PAUSE)
-            slot.running = False
+            self._rest(slot)
+
+    def _rest(self, slot: _Slot) -> None:
+        slot.not_before = self._clock() + slot.pause
+        slot.pause = min(2 * slot.pause, _LONGEST_PAUSE)
+        slot.running = False

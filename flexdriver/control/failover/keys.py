@@ -11,6 +11,13 @@ CONFIRMED_OFF = PREFIX + "confirmed-off"
 """An annotation on a node's record."""
 NUDGED = PREFIX + "nudged"
 """An annotation on a pod."""
+DISRUPTION = "DeletionByFlexdriver"
+"""The reason of a pod's condition DisruptionTarget."""
+
+REJOINING = (
+    "this Node has been deleted, and goes once its volumes are released, even if its machine has rejoined; "
+    "kubelet registers only when it starts, so to keep the machine, restart kubelet after the Node has gone"
+)
 
 
 def quarantine_of(node: Node) -> Taint | None:

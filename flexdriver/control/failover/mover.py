@@ -1,102 +1,158 @@
-"""Carries out a plan: quarantine, fence, delete, release. Any step can be killed and repeated."""
+"""Carries out an order: quarantine, fence, delete, release. Any step can be killed and repeated."""
 
+import logging
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-
-from msgspec import Struct
 
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.failover import metrics, node_edits
-from flexdriver.control.failover.keys import opted_out
+from flexdriver.control.failover.force_delete import force_delete, read_again
 from flexdriver.control.failover.nudges import Nudges
-from flexdriver.control.failover.plan import Move
+from flexdriver.control.failover.order import Order, why_not_hand_back, why_not_power_off
+from flexdriver.control.failover.plan import Move, why_it_blocks, why_it_stays
 from flexdriver.control.failover.proofs import Proofs
-from flexdriver.control.failover.situation import Situation, Use
+from flexdriver.control.failover.situation import Use
+from flexdriver.control.failover.survey import Survey
 from flexdriver.control.failover.threads import InTurn
-from flexdriver.control.failover.verdict import State
-from flexdriver.control.runtime import Runtime
-from flexdriver.errors import BusyError, DriverError, ThrottledError
-from flexdriver.kube.objects import Node
+from flexdriver.errors import BusyError, DriverError, RefusedError, StillAttachedError
+from flexdriver.kube.objects import Node, Pod
 from flexdriver.protocol import describe
 
+_HUNG_AFTER = 10
+"""A detach that is unfinished for fewer seconds has met a passing refusal, not a hung machine."""
+_SLOW_AFTER = 60
+_OPERATORS_PATIENCE = 3
+"""For how long `flexdriver fence` waits for a volume that an earlier fence has in hand."""
+_IN_HAND = "an earlier fence is still waiting for the storage, and goes on by itself"
 
-class Order(Struct, frozen=True):
-    situation: Situation
-    moves: Sequence[Move]
-    state: State
-    why: str
+log = logging.getLogger(__name__)
 
-    @property
-    def node(self) -> Node:
-        return self.situation.node
 
-    @property
-    def may_power_off(self) -> bool:
-        """That ends every pod on the machine: it takes both witnesses, and no pod's objection."""
-        return self.state == "dead" and not any(map(opted_out, self.situation.pods))
+@dataclass
+class _Work:
+    """What is being done to one Node. No lock of it is held while the storage is asked."""
+
+    taint: threading.Lock = field(default_factory=threading.Lock)
+    """Held to begin an order, and to lift the quarantine."""
+    orders: int = 0
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    moving: int = 0
+    in_hand: dict[Use, float] = field(default_factory=dict)
+    """Since when a move has each volume to itself."""
+    failures: dict[Use, str] = field(default_factory=dict)
+    detaching: dict[Use, tuple[str | None, float]] = field(default_factory=dict)
+    """Since when the storage has not finished a detach, with the renew_time of that outage."""
+    releasing: threading.Lock = field(default_factory=threading.Lock)
+    to_release: set[str] = field(default_factory=set)
 
 
 class Mover:
-    def __init__(
-        self, runtime: Runtime, proofs: Proofs, nudges: Nudges, threads: InTurn, clock: Callable[[], float]
-    ) -> None:
-        self._runtime = runtime
-        self._events = runtime.events
+    """Each volume goes at its own pace. One that is stuck holds up only its pods."""
+
+    def __init__(self, survey: Survey, proofs: Proofs, nudges: Nudges, threads: InTurn) -> None:
+        self._survey = survey
+        self._runtime = survey.runtime
+        self._events = survey.runtime.events
+        self._clock = survey.clock
         self._proofs = proofs
         self._nudges = nudges
         self._threads = threads
-        self._clock = clock
-        self._releasing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._to_release: defaultdict[str, set[str]] = defaultdict(set)
+        self._by_node: dict[tuple[str, str], _Work] = {}
+
+    def start(self, order: Order) -> None:
+        """Begin the moves, and wait for none."""
+        self._begin(order)
+        self._threads.start_each(partial(self._move, order, {}), order.moves)
 
     def carry_out(self, order: Order) -> dict[Use, str]:
-        """Return why each volume that did not move did not. One that is stuck holds up only its pods."""
-        self.quarantine(order.node, order.why)
+        """Return why each volume that did not move did not."""
+        self._begin(order)
         failures: dict[Use, str] = {}
         self._threads.each(partial(self._move, order, failures), order.moves)
         return failures
 
+    def has_in_hand(self, node: Node, move: Move) -> bool:
+        return all(use in self._work(node).in_hand for use in move.volumes)
+
+    def failures(self, node: Node, volumes: Iterable[Use]) -> dict[Use, str]:
+        """Return why the last try at each failed, or that the present one is slow."""
+        work, now = self._work(node), self._clock()
+        slow = f"the storage has not answered within {_SLOW_AFTER} s"
+        known = {use: slow for use, since in work.in_hand.copy().items() if now - since >= _SLOW_AFTER}
+        known |= work.failures
+        return {use: known[use] for use in volumes if use in known}
+
     def quarantine(self, node: Node, why: str) -> None:
         self._runtime.leadership.check()
-        if node_edits.quarantine(self._runtime.api, node.name):
+        if node_edits.quarantine(self._runtime.api, node.name, node.metadata.uid):
             self._events.warning(node, "Quarantined", f"{why}; it gets no new pods until it is clean")
 
+    def mark(self, node: Node) -> int | None:
+        """Return what `undisturbed` needs, or None while a move is under way."""
+        work = self._work(node)
+        with work.taint:
+            return None if work.moving else work.orders
+
+    @contextmanager
+    def undisturbed(self, node: Node, mark: int) -> Iterator[None]:
+        """Raise if an order has begun since the mark, and let none begin."""
+        work = self._work(node)
+        with work.taint:
+            if work.orders != mark:
+                raise BusyError("it has been fenced again")
+            work.failures.clear()
+            yield
+
+    def _work(self, node: Node) -> _Work:
+        key = node.name, node.metadata.uid
+        return self._by_node.get(key) or self._by_node.setdefault(key, _Work())
+
+    def _begin(self, order: Order) -> None:
+        work = self._work(order.node)
+        with work.taint:
+            work.orders += 1
+            self.quarantine(order.node, order.why)
+            with work.changed:
+                work.moving += len(order.moves)
+
     def _move(self, order: Order, failures: dict[Use, str], move: Move) -> None:
-        started, node = self._clock(), order.node
-        self._threads.each(partial(self._try_fence, order, move, failures), move.volumes)
-        if not failures.keys().isdisjoint(move.volumes):
-            return
+        work, started = self._work(order.node), self._clock()
+        with work.changed:
+            if order.by_operator:
+                work.changed.wait_for(
+                    lambda: work.in_hand.keys().isdisjoint(move.volumes), _OPERATORS_PATIENCE
+                )
+            mine = [use for use in move.volumes if use not in work.in_hand]
+            failures |= {use: _IN_HAND for use in move.volumes if use in work.in_hand}
+            work.in_hand |= dict.fromkeys(mine, started)
         try:
-            self._hand_back(node, move)
-        except DriverError as error:
-            failures |= dict.fromkeys(move.volumes, f"fenced, but not released: {describe(error)}")
-            for subject in node, *move.pods:
-                self._events.warning(subject, "FailoverFailed", failures[move.volumes[0]])
-            return
-        metrics.MOVE_SECONDS.observe(self._clock() - started)
-        self._nudges.expect(order.situation, move)
+            self._threads.each(partial(self._try_fence, order, move, failures, mine), mine.copy())
+            if failures.keys().isdisjoint(move.volumes) and self._try_hand_back(order, move, failures):
+                metrics.MOVE_SECONDS.observe(self._clock() - started)
+        finally:
+            with work.changed:
+                for use in mine:
+                    del work.in_hand[use]
+                work.moving -= 1
+                work.changed.notify_all()
 
-    def _hand_back(self, node: Node, move: Move) -> None:
-        names = ", ".join(use.pv for use in move.volumes)
-        for subject in node, *move.pods:
-            self._events.normal(subject, "Fenced", f"{node.name} can no longer write to {names}")
-        for pod in move.pods:
-            self._runtime.leadership.check()
-            self._runtime.api.delete(pod, grace=0)
-            metrics.PODS_DELETED.labels("failover").inc()
-            for subject in node, pod:
-                self._events.normal(subject, "FailedOver", f"deleted the pod {pod.key}, so that it can move")
-        self._release(node.name, move.volumes)
-        self._events.normal(node, "Released", f"Kubernetes may now attach {names} elsewhere")
-
-    def _try_fence(self, order: Order, move: Move, failures: dict[Use, str], use: Use) -> None:
-        attacher = self._runtime.attachers[use.driver]
+    def _try_fence(
+        self, order: Order, move: Move, failures: dict[Use, str], mine: list[Use], use: Use
+    ) -> None:
+        attacher, work = self._runtime.attachers[use.driver], self._work(order.node)
         try:
             result = "fenced" if self._fence(order, attacher, use) else "already"
-        except (DriverError, OSError) as error:
-            result, failures[use] = "failed", describe(error)
+            work.failures.pop(use, None)
+        except Exception as error:
+            result = "failed"
+            failures[use] = work.failures[use] = describe(error)
+            with work.changed:  # The next try need not wait for the pod's other volumes.
+                mine.remove(use)
+                del work.in_hand[use]
+                work.changed.notify_all()
             for subject in order.node, *move.pods:
                 self._events.warning(
                     subject, "FenceFailed", f"{use.pv} stays on {order.node.name}: {failures[use]}"
@@ -104,41 +160,89 @@ class Mover:
         metrics.FENCES.labels(attacher.site.backend, result).inc()
 
     def _fence(self, order: Order, attacher: Attacher, use: Use) -> bool:
-        node = order.node.name
+        node, backend, work = order.node.name, attacher.backend, self._work(order.node)
         # On a live node the agent stands in for a fence that the storage lacks.
-        if not attacher.backend.can_fence and order.state != "alive":
-            if not attacher.is_attached(order.situation.volume_of(use), node):
-                return False
+        needs_proof = not backend.can_fence and order.state != "alive"
+        if needs_proof and attacher.is_attached(order.situation.volume_of(use), node):
+            host = attacher.host(node)
             self._proofs.require(
-                attacher.backend, attacher.host(node), order.node if order.may_power_off else None
+                backend, host, order.node, partial(why_not_power_off, order, host, self._survey)
             )
+        outage, since = work.detaching.pop(use, (order.renew_time, self._clock()))
+        since = since if outage == order.renew_time else self._clock()
         try:
-            return attacher.detach(use.pv, node)
-        except BusyError as error:
-            if isinstance(error, ThrottledError) or not order.may_power_off:
+            return attacher.fence(use.pv, node)
+        except StillAttachedError as error:
+            work.detaching[use] = order.renew_time, since
+            if order.state != "dead" or self._clock() - since < _HUNG_AFTER:
                 raise
             # A hypervisor may wait for ever for a hung guest to give a disk back.
             host = attacher.host(node)
-            if self._proofs.is_off(attacher.backend, host):
+            if self._proofs.is_off(backend, host):
                 raise
-            if not self._proofs.power_off(attacher.backend, host, order.node):
+            objection = partial(why_not_power_off, order, host, self._survey)
+            if why := self._proofs.power_off(backend, host, order.node, objection):
                 raise BusyError(
-                    f"{error}; if the storage is waiting for the machine, power it off, or let flexdriver "
-                    "do so with failover.power_off or failover.fence_agents"
+                    f"{error}; if the storage is waiting for the machine, power it off: "
+                    f"flexdriver does not, as {why}"
                 ) from None
-            return attacher.detach(use.pv, node)
+            return attacher.fence(use.pv, node)
 
-    def _release(self, node: str, volumes: Sequence[Use]) -> None:
+    def _try_hand_back(self, order: Order, move: Move, failures: dict[Use, str]) -> bool:
+        node, names = order.node, ", ".join(use.pv for use in move.volumes)
+        for subject in node, *move.pods:
+            self._events.normal(subject, "Fenced", f"{node.name} can no longer write to {names}")
+        try:
+            if why := why_not_hand_back(order, self._survey):
+                log.info("%s stays listed on %s: %s", names, node.name, why)
+                return False
+            blocks = [self._delete(order, pod) for pod in self._read_pods(order, move)]
+            self._release(node, move.volumes)
+        except Exception as error:
+            message = f"fenced, but not released: {describe(error)}"
+            for record in failures, self._work(node).failures:
+                record.update(dict.fromkeys(move.volumes, message))
+            for subject in node, *move.pods:
+                self._events.warning(subject, "FailoverFailed", message)
+            return False
+        self._events.normal(node, "Released", f"Kubernetes may now attach {names} elsewhere")
+        self._nudges.expect(order.situation, move)
+        if any(blocks):
+            failures[move.volumes[0]] = "; ".join(filter(None, blocks))
+        return True
+
+    def _read_pods(self, order: Order, move: Move) -> list[Pod]:
+        pods = [pod for each in move.pods if (pod := read_again(self._runtime.api, each))]
+        for pod in pods:
+            if why := why_it_stays(pod, order.situation):
+                raise RefusedError(f"the pod {pod.key} stays: {why}")
+        return pods
+
+    def _delete(self, order: Order, pod: Pod) -> str:
+        """Return what is still in its successor's way."""
+        self._runtime.leadership.check()
+        left = force_delete(self._runtime.api, pod)
+        metrics.PODS_DELETED.labels("failover").inc()
+        why = why_it_blocks(left) if left else ""
+        for subject in order.node, pod:
+            if why:
+                self._events.warning(subject, "FailoverBlocked", why)
+            else:
+                self._events.normal(subject, "FailedOver", f"deleted the pod {pod.key}, so that it can move")
+        return why
+
+    def _release(self, node: Node, volumes: Sequence[Use]) -> None:
         """Whoever gets the lock releases for all who wait, so that twenty patches do not collide."""
-        mine, waiting = {use.attachment for use in volumes}, self._to_release[node]
+        work = self._work(node)
+        mine, waiting = {use.attachment for use in volumes}, work.to_release
         waiting |= mine
-        with self._releasing[node]:
+        with work.releasing:
             if mine.isdisjoint(waiting):
                 return
             batch = waiting.copy()
             try:
                 self._runtime.leadership.check()
-                node_edits.release(self._runtime.api, node, batch)
+                node_edits.release(self._runtime.api, node.name, batch, node.metadata.uid)
             except DriverError:
                 waiting -= mine  # By a later batch it may be mapped and in use again.
                 raise

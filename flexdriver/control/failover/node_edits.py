@@ -1,40 +1,41 @@
 """Changes to a Node. Each replaces a whole list that others also write, so each is a compare-and-swap."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from flexdriver.control.failover.keys import FINALIZER, QUARANTINED, quarantine_of
 from flexdriver.control.in_cluster import compare_and_swap
-from flexdriver.errors import AbsentError
+from flexdriver.errors import AbsentError, RefusedError
 from flexdriver.kube.api import Api
 from flexdriver.kube.objects import Node, Taint
 
 Patch = dict[str, dict[str, object]]
 
 
-def quarantine(api: Api, name: str) -> bool:
-    """Like the others, return whether anything changed."""
+def quarantine(api: Api, name: str, uid: str = "") -> bool:
+    """Like the others, return whether anything changed. With a uid, raise if another Node has the name."""
     taint = Taint(QUARANTINED, "NoSchedule", time_added=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
-    return _edit(api, name, lambda node: {} if quarantine_of(node) else _taints([*node.spec.taints, taint]))
+    return _edit(
+        api, name, lambda node: {} if quarantine_of(node) else _taints([*node.spec.taints, taint]), uid
+    )
 
 
-def lift_quarantine(api: Api, name: str) -> bool:
+def lift_quarantine(api: Api, name: str, uid: str = "") -> bool:
     def change(node: Node) -> Patch:
         others = [taint for taint in node.spec.taints if taint.key != QUARANTINED]
         return _taints(others) if quarantine_of(node) else {}
 
-    return _edit(api, name, change)
+    return _edit(api, name, change, uid)
 
 
-def release(api: Api, name: str, attachments: Collection[str]) -> bool:
+def release(api: Api, name: str, attachments: Collection[str], uid: str = "") -> bool:
     """Tell Kubernetes that the node has let go of these volumes."""
 
     def change(node: Node) -> Patch:
         kept = [each for each in node.status.volumes_in_use if each not in attachments]
         return {"status": {"volumesInUse": kept}} if len(kept) < len(node.status.volumes_in_use) else {}
 
-    return _edit(api, name, change)
+    return _edit(api, name, change, uid)
 
 
 def report_attached(api: Api, name: str, attachment: str, device: str) -> bool:
@@ -62,11 +63,15 @@ def _taints(taints: list[Taint]) -> Patch:
 
 
 @compare_and_swap
-def _edit(api: Api, name: str, change: Callable[[Node], Patch]) -> bool:
+def _edit(api: Api, name: str, change: Callable[[Node], Patch], uid: str = "") -> bool:
     node = api.get(Node, name)
+    if node and uid and node.metadata.uid != uid:
+        raise RefusedError(f"the Node {name} has been replaced by another of that name")
     if node is None or not (patch := change(node)):
         return False
     patch.setdefault("metadata", {})["resourceVersion"] = node.metadata.resource_version
-    with suppress(AbsentError):
+    try:
         api.patch(Node, name, patch, status="status" in patch)
+    except AbsentError:
+        return False
     return True

@@ -4,14 +4,15 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flexdriver.control.failover import node_edits, pause
-from flexdriver.control.failover.keys import CONFIRMED_OFF, opted_out, quarantine_of
-from flexdriver.control.failover.mover import Order
+from flexdriver.control.failover.keys import CONFIRMED_OFF, REJOINING, is_deleted, opted_out, quarantine_of
+from flexdriver.control.failover.order import Order
 from flexdriver.control.failover.plan import Plan, plan_moves
 from flexdriver.control.failover.situation import Situation
 from flexdriver.control.failover.verdict import Hold, holds
-from flexdriver.errors import BusyError, InputError
+from flexdriver.errors import BusyError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.kube.objects import Node
 from flexdriver.names import check_name
@@ -66,35 +67,40 @@ class Fence(Operation[FenceReport], frozen=True):
     confirm_off: bool = False
     approved: list[str] | None = None
     """The PVs that the operator was shown. Any that came later stay."""
+    approved_state: str = ""
+    """The node's state that the operator was shown."""
 
     def run(self, desk: Desk) -> FenceReport:
         failover = _failover(desk)
         survey = failover.survey
         if survey.guards.stale:
             raise BusyError("the controller's view of the API server is stale; try again")
-        situation = survey.fresh_situation(check_name(self.node, "node"))
+        renew_time = survey.witnesses.renew_time(check_name(self.node, "node"))
+        situation = survey.fresh_situation(self.node, pass_over=True)
         if situation is None and not (self.confirm_off and desk.runtime.view.records.get(self.node)):
             raise InputError(f"there is no node {self.node}; see `kubectl get nodes`")
+        state = survey.state(self.node)
+        if self.approved_state in ("dead", "overdue") and (
+            state == "alive" or survey.has_renewed(self.node, renew_time)
+        ):
+            raise RefusedError(f"{self.node} has come back since the plan was shown; nothing was changed")
         if self.confirm_off:
             failover.proofs.confirm(self.node, dry_run=self.dry_run)
         if situation is None:  # Kubernetes' detach, or drift repair, goes on from here.
             return FenceReport(self.node, "deleted", self.dry_run)
         if self.dry_run:
             return self._report(failover, situation, plan_moves(situation), {})
-        with survey.node_locks[self.node]:
-            situation = survey.fresh_situation(self.node) or situation
-            plan = self._as_approved(plan_moves(situation))
-            order = Order(
-                situation, plan.moves, survey.state(self.node), "an operator ran `flexdriver fence`"
-            )
-            failures = failover.mover.carry_out(order) if plan.moves else {}
+        plan = self._as_approved(plan_moves(situation))
+        why = "an operator ran `flexdriver fence`"
+        order = Order(situation, plan.moves, state, why, renew_time, by_operator=True)
+        failures = failover.mover.carry_out(order) if plan.moves else {}
         return self._report(failover, situation, plan, {use.pv: why for use, why in failures.items()})
 
     def _as_approved(self, plan: Plan) -> Plan:
         if self.approved is None:
             return plan
         moves = (move for move in plan.moves if all(use.pv in self.approved for use in move.volumes))
-        return Plan(tuple(moves), plan.stays)
+        return replace(plan, moves=tuple(moves))
 
     def _report(
         self, failover: "Failover", situation: Situation, plan: Plan, failures: dict[str, str]
@@ -108,6 +114,7 @@ class Fence(Operation[FenceReport], frozen=True):
             for move in plan.moves
         ]
         stays = [StayRow(stay.pod.key, stay.why) for stay in plan.stays]
+        stays += [StayRow(f"the user of {use.pv}", plan.why_kept) for use in plan.kept]
         overrules = [hold.why for hold in failover.survey.holds(situation.node)]
         return FenceReport(self.node, failover.survey.state(self.node), self.dry_run, moves, stays, overrules)
 
@@ -179,6 +186,13 @@ class CheckFailover(Operation[list[Finding]], frozen=True):
             )
             for hold in _cluster_holds(failover)
         ]
+        if why := failover.why_not_working():
+            findings.append(Finding("error", "failover", why, "read the controller's log, then restart it"))
+        findings += [
+            Finding("warning", f"node {node.name}", REJOINING)
+            for node in nodes
+            if is_deleted(node) and failover.survey.state(node.name) == "alive"
+        ]
         if unprobed := sorted(node.name for node in nodes if failover.witnesses.silence(node.name) is None):
             message = (
                 f"no probe has ever been answered by {', '.join(unprobed)}; their pods move only once evicted"
@@ -186,6 +200,13 @@ class CheckFailover(Operation[list[Finding]], frozen=True):
             findings.append(Finding("warning", "failover", message, "let the masters reach kubelet's port"))
         for name, trouble in sorted(failover.survey.troubles.copy().items()):
             findings += [Finding("error", f"node {name}", f"cannot move {why}") for why in trouble.failures]
+            findings += [Finding("error", f"node {name}", why) for why in trouble.blocks]
+            if trouble.quarantine:
+                message, remedy = (
+                    f"still in quarantine: {trouble.quarantine}",
+                    f"or `flexdriver failover lift {name}`",
+                )
+                findings.append(Finding("warning", f"node {name}", message, f"mend that, {remedy}"))
         settings = failover.settings
         if unknown := sorted(settings.fence_agents.keys() - {node.name for node in nodes}):
             findings.append(
@@ -219,7 +240,7 @@ def _row(failover: "Failover", node: Node) -> NodeRow:
     if trouble:
         notes += [f"held: {trouble.hold.name}"] if trouble.hold else []
         notes += [f"pods left alone: {trouble.left_alone}"] if trouble.left_alone else []
-        notes += trouble.failures
+        notes += trouble.failures + trouble.blocks
     quarantined = quarantine_of(node) is not None
     return NodeRow(
         node.name, survey.state(node.name), round(signs.lease_age, 1), signs.silence, quarantined, notes

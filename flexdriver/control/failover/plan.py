@@ -1,6 +1,6 @@
 """Which of a node's pods may move, and with which volumes? Pure functions of a Situation."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -31,6 +31,9 @@ class Stay(Struct, frozen=True):
 class Plan(Struct, frozen=True):
     moves: tuple[Move, ...] = ()
     stays: tuple[Stay, ...] = ()
+    kept: tuple[Use, ...] = ()
+    """Volumes that no pod is known to use, and that one may."""
+    why_kept: str = ""
 
     @property
     def volumes(self) -> list[Use]:
@@ -42,18 +45,24 @@ def plan_moves(situation: Situation) -> Plan:
     moves: list[Move] = []
     stays: list[Stay] = []
     groups = _groups(situation)
+    unclaimed = situation.listed - {use for group in groups for use in group.volumes}
+    doubt = _doubt(situation)
+    # Without its pod's claim, a volume in use looks just like one that was left behind.
+    kept = {use for use in unclaimed if doubt or _may_be_in_use(use, situation)}
+    kept_volumes = _on_storage(kept, situation)
     for group in groups:
         reasons = {pod.key: why for pod in group.pods if (why := why_it_stays(pod, situation))}
         if reasons:
             shared = f"it shares a volume with {next(iter(reasons))}, which stays"
             stays += [Stay(pod, reasons.get(pod.key, shared)) for pod in group.pods]
+        elif kept_volumes & _on_storage(group.volumes, situation):
+            stays += [Stay(pod, "another pod may use its volume through a second PV") for pod in group.pods]
         else:
             moves.append(group)
-    in_use = {(use.driver, situation.volume_of(use)) for group in groups for use in group.volumes}
-    unused = situation.listed - {use for group in groups for use in group.volumes}
-    left_behind = (use for use in sorted(unused) if (use.driver, situation.volume_of(use)) not in in_use)
-    moves += [Move((), (use,)) for use in left_behind]
-    return Plan(tuple(moves), tuple(stays))
+    in_use = kept_volumes | _on_storage((use for group in groups for use in group.volumes), situation)
+    moves += [Move((), (use,)) for use in sorted(unclaimed) if not in_use & _on_storage([use], situation)]
+    why_kept = doubt or "its PV cannot be read, or names the claim of a pod on the node"
+    return Plan(tuple(moves), tuple(stays), tuple(sorted(kept)), why_kept if kept else "")
 
 
 def given_up(plan: Plan, situation: Situation, lost: Set[Use]) -> tuple[Move, ...]:
@@ -102,6 +111,39 @@ def why_it_stays(pod: Pod, situation: Situation) -> str:
     return ""
 
 
+def why_it_blocks(pod: Pod) -> str:
+    """Return why a pod that has failed and been deleted is still in its successor's way."""
+    if not pod.metadata.finalizers or _controller_kind(pod) != "StatefulSet":
+        return ""
+    return (
+        f"the successor of {pod.key} needs its name, which the finalizer "
+        f"{', '.join(pod.metadata.finalizers)} "
+        "keeps; see to the controller that owns that finalizer, or remove it"
+    )
+
+
+def _doubt(situation: Situation) -> str:
+    """Say why not all that the node's pods use is known."""
+    for key in situation.unreadable_pods:
+        return f"the pod {key} cannot be read; correct or delete it"
+    for pod in situation.pods:
+        for claim in situation.unknown_claims(pod):
+            return (
+                f"the claim {claim} of {pod.key} is not bound to a known volume; mend that, or delete the pod"
+            )
+    return ""
+
+
+def _may_be_in_use(use: Use, situation: Situation) -> bool:
+    claim = next((pv.spec.claim_ref for pv in situation.listed_pvs if pv.name == use.pv), None)
+    named = claim and any(f"{claim.namespace}/{claim.name}" in pod.claims for pod in situation.pods)
+    return bool(named) or use.pv in situation.unreadable_pvs
+
+
+def _on_storage(uses: Iterable[Use], situation: Situation) -> set[tuple[str, str]]:
+    return {(use.driver, situation.volume_of(use)) for use in uses}
+
+
 def _is_abandoned(move: Move, situation: Situation) -> bool:
     """While the Node is still Ready, an evicted pod's successor may land on it too, and never start."""
     others = [pod for pod in move.pods if pod.metadata.uid not in situation.evicted]
@@ -118,7 +160,7 @@ def _is_unknown_to_kubelet(pod: Pod) -> bool:
 def _groups(situation: Situation) -> list[Move]:
     groups: list[tuple[set[tuple[str, str]], list[Pod]]] = []
     for pod in situation.pods:
-        volumes, pods = {(use.driver, situation.volume_of(use)) for use in situation.uses(pod)}, [pod]
+        volumes, pods = _on_storage(situation.uses(pod), situation), [pod]
         if not volumes:
             continue
         for joined in [group for group in groups if group[0] & volumes]:

@@ -36,6 +36,8 @@ class Prober:
         self._witnesses = witnesses
         self._memory = memory
         self._rounds = 0
+        self.last_asked = time.monotonic()
+        """When a round last ended in which not every probe failed on this machine."""
         self._worked: dict[str, Target] = {}
         with suppress(OSError, msgspec.DecodeError):
             self._worked = msgspec.json.decode(memory.read_bytes(), type=dict[str, Target])
@@ -54,12 +56,20 @@ class Prober:
             for number, (name, target) in enumerate(targets.items(), self._rounds)
             if number % _HEALTHY_EVERY == 0 or self._witnesses.silence(name) != 0
         }
-        answers = knock(set(due.values()), self.period)
+        try:
+            answers = knock(set(due.values()), self.period)
+        except OSError as error:
+            log.warning("cannot probe: %s", error.strerror)
+            answers = {}
+        if answers or not due:
+            self.last_asked = time.monotonic()
         for name, target in due.items():
             if target in answers:
                 self._witnesses.see_probe(name, answers[target], self._stands_for(name))
                 if answers[target]:
                     worked[name] = target
+            else:
+                self._witnesses.miss_probe(name)
         self._remember(worked)
         return any(map(self._witnesses.silence, due))
 
@@ -82,7 +92,7 @@ def knock(targets: Collection[Target], seconds: float) -> dict[Target, bool]:
     end = time.monotonic() + seconds
     with select.epoll() as poll, ExitStack() as sockets:
         for target in targets:
-            with suppress(OSError):
+            with suppress(OSError, ValueError, OverflowError):  # A Node's address and port can be anything.
                 probe = sockets.enter_context(_new_socket(target))
                 if (code := probe.connect_ex(target)) != errno.EINPROGRESS:
                     outcomes[target] = code
@@ -101,6 +111,7 @@ def knock(targets: Collection[Target], seconds: float) -> dict[Target, bool]:
 
 def _new_socket(target: Target) -> socket.socket:
     family = socket.AF_INET6 if ":" in target[0] else socket.AF_INET
+    socket.inet_pton(family, target[0])  # To look up a name would hold up every other probe.
     probe = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     # The handshake's last ACK is held back and a reset sent instead, so kubelet never sees a
     # connection, and does not log a failed TLS handshake for each probe.

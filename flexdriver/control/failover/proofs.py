@@ -20,6 +20,7 @@ from flexdriver.protocol import describe
 LEASES = "kube-node-lease"
 
 _ASK_AGAIN_AFTER = 20
+_NO_SWITCH = "neither failover.power_off nor failover.fence_agents gives it a way"
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,16 @@ def sign_of_life(signs: Signs, after: float) -> str:
 
 def confirmation_holds(record: NodeRecord, lease: Lease | None, silence: float | None) -> bool:
     return silence != 0 and record.metadata.annotations.get(CONFIRMED_OFF) == last_life(lease, record)
+
+
+def _stop(backend: AnyBackend, host: Host, objection: Callable[[], str]) -> str:
+    if why := objection():
+        return why
+    try:
+        backend.power_off(host)
+    except UnsupportedError:
+        return _NO_SWITCH
+    return ""
 
 
 class Proofs:
@@ -71,33 +82,49 @@ class Proofs:
                 log.warning("cannot tell whether %s is off: %s", node, describe(error))
         return False
 
-    def power_off(self, backend: AnyBackend, host: Host, node: Node) -> bool:
-        """Cut the power if the admin has allowed a way. Return whether there is one."""
+    def power_off(self, backend: AnyBackend, host: Host, node: Node, objection: Callable[[], str]) -> str:
+        """Cut the power, or return why not. objection is asked at the last moment."""
         switch = self._switches.get(node.name)
         if not (switch or self._settings.power_off):
-            return False
+            return _NO_SWITCH
         with self._switching[node.name]:  # Each of the node's volumes asks.
             if self._clock() - self._switched.get(node.name, float("-inf")) < _ASK_AGAIN_AFTER:
-                return True
+                return ""
             self._runtime.leadership.check()
-            try:
-                switch.power_off() if switch else backend.power_off(host)
-            except UnsupportedError:
-                return False
+            if why := switch.power_off(objection) if switch else _stop(backend, host, objection):
+                return why
             self._switched[node.name] = self._clock()
-        means = switch.agent if switch else f"the backend {backend.context.name}"
-        self._runtime.events.warning(node, "PoweredOff", f"powered off through {means}, to free its volumes")
-        return True
+        events, means = (
+            self._runtime.events,
+            switch.agent if switch else f"the backend {backend.context.name}",
+        )
+        if self.is_off(backend, host):
+            events.warning(node, "PoweredOff", f"powered off through {means}, to free its volumes")
+        else:
+            events.warning(
+                node, "PowerOffUnconfirmed", f"told {means} to power it off; it is not yet seen off"
+            )
+        return ""
 
-    def require(self, backend: AnyBackend, host: Host, may_power_off: Node | None = None) -> None:
-        """Raise unless the machine is proven off, with what would prove it."""
+    def require(
+        self,
+        backend: AnyBackend,
+        host: Host,
+        target: Node | None = None,
+        objection: Callable[[], str] | None = None,
+    ) -> None:
+        """Raise unless the machine is proven off, with what would prove it. A target may be powered off."""
         node = host.node.name
         if self.is_off(backend, host):
             return
-        if not (may_power_off and self.power_off(backend, host, may_power_off)):
+        why = self.power_off(backend, host, target, objection) if target and objection else _NO_SWITCH
+        if why:
+            other = (
+                ", or set up failover.fence_agents" if why == _NO_SWITCH else f". Its power stays on: {why}"
+            )
             raise RefusedError(
                 f"this storage cannot fence, and nothing proves that {node} is off; once it is, run "
-                f"`flexdriver fence {node} --confirm-off`, or set up failover.fence_agents"
+                f"`flexdriver fence {node} --confirm-off`{other}"
             )
         if not self.is_off(backend, host):
             raise BusyError(f"{node} was told to power off, and is not yet known to be off")

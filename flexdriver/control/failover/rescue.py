@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
-from flexdriver.control.failover.mover import Mover, Order
-from flexdriver.control.failover.plan import Move, Plan, given_up, plan_moves
-from flexdriver.control.failover.proofs import LEASES
+from flexdriver.control.failover.losses import Losses
+from flexdriver.control.failover.mover import Mover
+from flexdriver.control.failover.order import Order
+from flexdriver.control.failover.plan import Move, Plan, given_up, plan_moves, why_it_blocks
 from flexdriver.control.failover.situation import Situation
 from flexdriver.control.failover.survey import Survey, Trouble
 from flexdriver.control.failover.verdict import Hold, State
-from flexdriver.kube.objects import Lease
 
 
 class Rescue:
-    def __init__(self, survey: Survey, mover: Mover) -> None:
+    def __init__(self, survey: Survey, mover: Mover, losses: Losses) -> None:
+        self._losses = losses
         self._survey = survey
         self._mover = mover
         self._events = survey.runtime.events
@@ -22,31 +23,33 @@ class Rescue:
         survey, trouble = self._survey, Trouble()
         if survey.settings.mode == "off":
             return
-        with survey.node_locks[name]:
-            if (
-                self._decide(survey.situation(name), trouble)
-                and self._is_still_overdue(name)
-                and (order := self._decide(survey.fresh_situation(name), trouble))
-            ):
-                failures = self._mover.carry_out(order)
-                trouble.failures = [f"{use.pv}: {why}" for use, why in sorted(failures.items())]
+        renew_time = survey.witnesses.renew_time(name)
+        if (
+            (order := self._decide(survey.situation(name), trouble, renew_time))
+            and not all(self._mover.has_in_hand(order.node, move) for move in order.moves)
+            and not survey.has_renewed(name, renew_time)
+            and (order := self._decide(survey.fresh_situation(name, pass_over=True), trouble, renew_time))
+        ):
+            self._mover.start(order)
+        if order:
+            failures = self._mover.failures(order.node, (use for move in order.moves for use in move.volumes))
+            trouble.failures = [f"{use.pv}: {why}" for use, why in sorted(failures.items())]
         survey.troubles[name] = trouble
 
-    def _is_still_overdue(self, name: str) -> bool:
-        """A stalled watch, or a controller that was itself frozen, makes a live node look overdue."""
-        lease = self._survey.runtime.api.get(Lease, name, LEASES)
-        return lease is None or lease.spec.renew_time == self._survey.witnesses.renew_time(name)
-
-    def _decide(self, situation: Situation | None, trouble: Trouble) -> Order | None:
+    def _decide(self, situation: Situation | None, trouble: Trouble, renew_time: str | None) -> Order | None:
         survey = self._survey
         if situation is None or (state := survey.state(situation.node.name)) not in ("dead", "overdue"):
             return None
         plan = plan_moves(situation)
+        trouble.blocks = self._explain_blocks(situation, plan)
         if state == "dead" or situation.deleted:
             moves, trouble.left_alone = plan.moves, len(plan.stays)
             self._explain_stays(situation, plan)
         else:
-            moves = given_up(plan, situation, survey.lost(situation, plan.volumes))
+            # The storage is not asked about a pod that goes anyway.
+            abandoned = given_up(plan, situation, set())
+            asked = (use for move in plan.moves if move not in abandoned for use in move.volumes)
+            moves = given_up(plan, situation, self._losses.of(situation, asked)[0])
             self._explain_waiting(situation, plan, moves)
         if not moves:
             return None
@@ -55,7 +58,20 @@ class Rescue:
             trouble.hold = holds[0]
             self._explain_hold(situation, moves, trouble.hold)
             return None
-        return Order(situation, moves, state, self._why(situation, state))
+        return Order(situation, moves, state, self._why(situation, state, renew_time), renew_time)
+
+    def _explain_blocks(self, situation: Situation, plan: Plan) -> list[str]:
+        blocks = [(why, [pod]) for pod in situation.ended if (why := why_it_blocks(pod))]
+        if plan.kept:
+            names = ", ".join(use.pv for use in plan.kept)
+            pods = [pod for pod in situation.pods if situation.unknown_claims(pod)]
+            blocks.append(
+                (f"{names} may be in use, and stays on {situation.node.name}: {plan.why_kept}", pods)
+            )
+        for why, pods in blocks:
+            for subject in situation.node, *pods:
+                self._events.warning(subject, "FailoverBlocked", why)
+        return [why for why, _ in blocks]
 
     def _explain_stays(self, situation: Situation, plan: Plan) -> None:
         node = situation.node
@@ -65,8 +81,7 @@ class Rescue:
                     subject, "FailoverSkipped", f"{stay.pod.key} stays on {node.name}: {stay.why}"
                 )
 
-    def _why(self, situation: Situation, state: State) -> str:
-        renewed = self._survey.witnesses.renew_time(situation.node.name)
+    def _why(self, situation: Situation, state: State, renewed: str | None) -> str:
         lease = f"kubelet has not renewed its Lease since {renewed or 'it was made'}"
         if state == "dead":
             return f"{lease}, and the node answers no probe"

@@ -13,7 +13,7 @@ _STEP_SECONDS = 0.5
 def start_failover(runtime: Runtime) -> None:
     failover = runtime.failover = Failover(runtime, threads=SideBySide())
     memory = runtime.config.state_dir / "control" / "probed.json"
-    prober = Prober(failover.witnesses, failover.settings.after, memory)
+    prober = failover.prober = Prober(failover.witnesses, failover.settings.after, memory)
     step_now = repeat("failover", failover.step, _STEP_SECONDS)
 
     def probe() -> None:

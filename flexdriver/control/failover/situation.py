@@ -36,6 +36,10 @@ class Situation(Struct, frozen=True):
     """Both as the agent last reported."""
     listed_pvs: tuple[PersistentVolume, ...] = ()
     """Those in the Node's lists, whether a pod has them or not."""
+    unreadable_pods: tuple[str, ...] = ()
+    unreadable_pvs: frozenset[str] = frozenset()
+    ended: tuple[Pod, ...] = ()
+    """Those that have finished and been deleted, and that a finalizer keeps."""
 
     @property
     def deleted(self) -> bool:
@@ -55,6 +59,10 @@ class Situation(Struct, frozen=True):
         found = {Use(pv.driver, pv.name) for pv in pvs}
         found |= {Use(volume["flexVolume"]["driver"], volume["name"]) for volume in inline}
         return {use for use in found if use.driver in self.drivers}
+
+    def unknown_claims(self, pod: Pod) -> list[str]:
+        """Any of the node's volumes could be behind one of these."""
+        return [claim for claim in pod.claims if claim not in self.pvs]
 
     def volume_of(self, use: Use) -> str:
         """Return its name on the storage, which two PVs may share."""
@@ -88,9 +96,10 @@ def is_unfinished(pod: Pod) -> bool:
 def snapshot(
     runtime: Runtime,
     node: Node,
-    pods: Iterable[Pod],
+    pods: Collection[Pod],
     record: NodeRecord | None,
     evicted: frozenset[str] = frozenset(),
+    unreadable_pods: Iterable[str] = (),
 ) -> Situation:
     unfinished = tuple(sorted(filter(is_unfinished, pods), key=lambda pod: pod.key))
     pvs = {claim: runtime.view.pv_of(claim) for pod in unfinished for claim in pod.claims}
@@ -100,6 +109,8 @@ def snapshot(
         for volume in (record.status.volumes.get(attacher.site.backend, ()) if record else ())
     ]
     listed = (runtime.view.pvs.get(use.pv) for use in listed_in(node, runtime.attachers))
+    # No mount survives a boot. The record is older than that until the agent has run, or after a restore.
+    boots = {node.status.node_info.boot_id, record.status.boot_id if record else ""} - {""}
     return Situation(
         node,
         frozenset(runtime.attachers),
@@ -107,6 +118,9 @@ def snapshot(
         {claim: pv for claim, pv in pvs.items() if pv},
         evicted,
         mounted=frozenset(use for use, volume in reported if volume.mounted),
-        dead_mounts=frozenset(use for use, volume in reported if volume.dead),
+        dead_mounts=frozenset(use for use, volume in reported if volume.dead and len(boots) < 2),
         listed_pvs=tuple(filter(None, listed)),
+        unreadable_pods=tuple(unreadable_pods),
+        unreadable_pvs=runtime.view.pvs.unreadable,
+        ended=tuple(pod for pod in pods if pod.metadata.deletion_timestamp and not is_unfinished(pod)),
     )

@@ -26,6 +26,8 @@ class Signs(Struct, frozen=True, gc=False):
     renewed: bool
     silence: float | None
     """Of unanswered probes. None if no probe has ever worked, which makes them no witness."""
+    probed: bool = True
+    """False if this machine has lately been unable to ask, which also makes the silence no witness."""
 
 
 class Guards(Struct, frozen=True):
@@ -54,7 +56,8 @@ def lease_limit(duration: int) -> float:
 
 def judge(signs: Signs, after: float) -> State:
     is_overdue = signs.lease_age >= signs.lease_limit
-    if signs.silence is not None and signs.silence >= after and (is_overdue or _fell_silent_at_once(signs)):
+    is_silent = signs.probed and signs.silence is not None and signs.silence >= after
+    if is_silent and (is_overdue or _fell_silent_at_once(signs)):
         return "dead"
     if is_overdue:
         return "overdue"

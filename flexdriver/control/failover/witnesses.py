@@ -1,7 +1,8 @@
 """What this controller has seen of each node. No other machine's clock is ever read."""
 
 import threading
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from flexdriver.control.failover.verdict import Signs, lease_limit
@@ -17,7 +18,11 @@ class _LeaseHistory:
 
 
 class Witnesses:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic, probes_last: float = 5) -> None:
+        """An unanswered probe says nothing about the time more than probes_last seconds later."""
+        self._clock = clock
+        self._probes_last = probes_last
+        self._asked: dict[str, float] = {}
         self._leases: dict[str, _LeaseHistory] = {}
         self._silence: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -44,6 +49,11 @@ class Witnesses:
             self._silence[node] = 0
         elif (silence := self._silence.get(node)) is not None:
             self._silence[node] = silence + seconds
+            self._asked[node] = self._clock()
+
+    def miss_probe(self, node: str) -> None:
+        """This machine could not ask."""
+        self._asked.pop(node, None)
 
     def distrust_probes(self, node: str) -> None:
         self._silence.pop(node, None)
@@ -53,7 +63,9 @@ class Witnesses:
 
     def signs(self, node: str, now: float) -> Signs:
         history = self._leases.get(node) or _LeaseHistory(None, now)
-        return Signs(now - history.since, history.limit, history.renewed, self._silence.get(node))
+        silence = self._silence.get(node)
+        probed = not silence or now - self._asked.get(node, float("-inf")) <= self._probes_last
+        return Signs(now - history.since, history.limit, history.renewed, silence, probed)
 
     def renew_time(self, node: str) -> str | None:
         history = self._leases.get(node)
@@ -72,5 +84,5 @@ class Witnesses:
         )
 
     def forget(self, node: str) -> None:
-        for history in self._leases, self._silence, self._terminating:
+        for history in self._leases, self._silence, self._asked, self._terminating:
             history.pop(node, None)

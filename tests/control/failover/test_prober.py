@@ -1,11 +1,14 @@
+import errno
 import select
 import socket
+import time
 from contextlib import ExitStack
 
 import msgspec
 import pytest
 
 from flexdriver.control.failover.prober import Prober, knock
+from flexdriver.control.failover.verdict import judge
 from flexdriver.control.failover.witnesses import Witnesses
 from flexdriver.kube.objects import Node
 
@@ -61,3 +64,26 @@ def test_silence_counts_only_for_an_address_that_has_answered_even_before_a_rest
     assert silence_after_rounds("one", node) >= 1
     assert silence_after_rounds("moved", node) is None
     assert silence_after_rounds("damaged", node) is None
+
+
+@pytest.mark.parametrize("odd", [("a..b", 1), ("127.0.0.1", 70000), ("127.0.0.1\0", 1)])
+def test_a_node_with_an_impossible_address_stops_no_other_probe(listener, odd):
+    assert knock([odd, listener.getsockname()], 5) == {listener.getsockname(): True}
+
+
+@pytest.mark.parametrize("call", ["socket.socket", "select.epoll"])
+def test_a_probe_that_fails_for_a_local_reason_is_no_witness(listener, tmp_path, monkeypatch, call):
+    def no_files(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    witnesses, node = Witnesses(), node_at(*listener.getsockname())
+    prober = Prober(witnesses, 1, tmp_path / "memory")
+    prober.round([node])
+    witnesses.see_lease("a", None, time.monotonic() - 60)
+    witnesses.see_probe("a", False, 60)
+    assert judge(witnesses.signs("a", time.monotonic()), 1) == "dead"
+    monkeypatch.setattr(call, no_files)
+    asked = prober.last_asked
+    prober.round([node])
+    assert judge(witnesses.signs("a", time.monotonic()), 1) == "overdue"
+    assert prober.last_asked == asked

@@ -1,5 +1,6 @@
 """The real failover code between an API server, a storage array and nodes that are all in memory."""
 
+import threading
 from types import SimpleNamespace
 
 import msgspec
@@ -9,6 +10,7 @@ from flexdriver.control.attacher import Attacher
 from flexdriver.control.drift import Drift
 from flexdriver.control.failover.failover import Failover
 from flexdriver.control.failover.keys import quarantine_of
+from flexdriver.control.in_cluster import InCluster
 from flexdriver.errors import RefusedError
 from flexdriver.kube.objects import Lease, Node, Object, PersistentVolume, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
@@ -33,27 +35,32 @@ class WatchedApi(ModelApi):
         self.changes = []
         """The controller's own patches and deletions."""
         self.before_change = lambda: None
+        self._lock = threading.RLock()
 
     def request(self, method, path, *arguments, **options):
         if is_change := method in ("PATCH", "DELETE"):
             self.before_change()
-        reply = super().request(method, path, *arguments, **options)
+        with self._lock:
+            reply = super().request(method, path, *arguments, **options)
         if is_change:
             self.changes.append(f"{method.lower()} {msgspec.json.decode(reply, type=Object).name}")
         return reply
 
     def put(self, kind, body):
-        self.store.put(kind.PLURAL, msgspec.convert(body, kind).key, body)
+        with self._lock:
+            self.store.put(kind.PLURAL, msgspec.convert(body, kind).key, body)
 
     def edit(self, kind, key, patch):
         plain = msgspec.json.decode(msgspec.json.encode(patch))
-        return msgspec.convert(self.store.patch(kind.PLURAL, key, plain), kind)
+        with self._lock:
+            return msgspec.convert(self.store.patch(kind.PLURAL, key, plain), kind)
 
     def remove(self, kind, key):
-        self.store.remove(kind.PLURAL, key)
+        with self._lock:
+            self.store.remove(kind.PLURAL, key)
 
     def _end_pod(self, key, grace):
-        if grace == 0:
+        if grace == 0 and not self.store.get("pods", key)["metadata"].get("finalizers"):
             return self.store.remove("pods", key)
         return self.store.patch("pods", key, {"metadata": objects.DELETED})
 
@@ -64,7 +71,9 @@ class WatchedApi(ModelApi):
                 mirror._apply(key, body and msgspec.convert(body, mirror._kind))
 
 
-class _Site(MemorySite):
+class Site(MemorySite):
+    later = InCluster.later
+
     def claimant(self, host_id):
         return host_id
 
@@ -79,7 +88,7 @@ class World:
         self.now = 0.0
         self.api = WatchedApi()
         self.array = Array()
-        self.site = _Site(folder)
+        self.site = Site(folder)
         self.backend = ArrayBackend(self.array, folder, **traits)
         self.attacher = Attacher(self.backend, self.site, lambda: self.now)
         self.events = []
