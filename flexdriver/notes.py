@@ -1,9 +1,12 @@
 """What no storage API can remember about a volume. It is a stored format: add fields, never change one."""
 
+from pathlib import Path
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
+from flexdriver.errors import DriverError
 from flexdriver.locator import Locator
 from flexdriver.names import digest
 
@@ -71,3 +74,12 @@ def volume_record_name(backend: str, volume: str) -> str:
 def generation_of(locator: Locator) -> int:
     """Return 0 where the storage fences, and for the attachments of a release that counted none."""
     return next((int(text) for text in locator.all("generation") if text.isdecimal()), 0)
+
+
+def read_note(path: Path) -> VolumeNote:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=VolumeNote)
+    except ValueError as error:
+        raise DriverError(
+            f"{path} is damaged ({error}); once no machine has that volume mounted, delete the file"
+        ) from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from pathlib import Path
 
 import msgspec
 
@@ -12,7 +11,7 @@ from flexdriver.errors import DisputedError, DriverError, RefusedError
 from flexdriver.files import file_for, write_atomically
 from flexdriver.locator import Chap, Locator
 from flexdriver.names import this_node
-from flexdriver.notes import VolumeNote
+from flexdriver.notes import VolumeNote, read_note
 
 
 class ByHand(Site):
@@ -64,14 +63,14 @@ class ByHand(Site):
 
     def note(self, name: str) -> VolumeNote | None:
         with suppress(FileNotFoundError):
-            return _read_note(file_for(self._notes, name, ".json"))
+            return read_note(file_for(self._notes, name, ".json"))
         return None
 
     def notes(self) -> list[VolumeNote]:
         notes = []
         for path in self._notes.glob("*.json"):
             with suppress(DriverError):  # Work on that one volume fails, and names the file.
-                notes.append(_read_note(path))
+                notes.append(read_note(path))
         return notes
 
     def change_note(self, name: str, change: Callable[[VolumeNote], VolumeNote]) -> None:
@@ -90,12 +89,3 @@ class ByHand(Site):
         with suppress(FileNotFoundError):
             return msgspec.json.decode(file_for(self._notes, name, ".login").read_bytes(), type=Chap)
         return None
-
-
-def _read_note(path: Path) -> VolumeNote:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=VolumeNote)
-    except ValueError as error:
-        raise DriverError(
-            f"{path} is damaged ({error}); once no machine has that volume mounted, delete the file"
-        ) from None

@@ -18,6 +18,7 @@ from flexdriver.files import socket_address
 from flexdriver.findings import Finding, Level
 from flexdriver.node import identity
 from flexdriver.node.iscsi import INITIATOR_FILE
+from flexdriver.node.state_checks import state_findings
 from flexdriver.plugin_dir import DEFAULT_PLUGIN_DIR, SOCKET_NAME, driver_folder
 
 SAN_TYPES = ("ibm-connect", "ibm-svc", "targetd", "gluster-block")
@@ -47,6 +48,7 @@ class _Daemon(NamedTuple):
 def machine_findings(config: Config) -> list[Finding]:
     backends = config.all_backends()
     findings = [*_missing(_TOOLS, "error"), *_missing(_XFS_TOOLS, "warning")]
+    findings += state_findings(config.state_dir)
     if any(backend.type in SAN_TYPES for backend in backends):
         findings += _san_findings()
     for daemon in _daemons() if config.cluster else ():
