@@ -20,6 +20,12 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: The controller on {{ $labels.instance }} cannot watch the API server.
+        - alert: FlexdriverNotReady
+          expr: flexdriver_ready == 0
+          for: 3m
+          labels: {severity: critical}
+          annotations:
+            summary: The controller on {{ $labels.instance }} runs, but cannot do its work.
         - alert: FlexdriverFenceFailing
           expr: flexdriver_failover_failing > 0
           for: 2m
@@ -49,7 +55,13 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: A pod stays on a dead node, or with a dead mount.
+            summary: A pod or its volume stays on a dead node, or a pod has a dead mount.
+        - alert: FlexdriverUnreadableObject
+          expr: max by (kind) (flexdriver_unreadable_objects) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: A {{ $labels.kind }} cannot be read, so volumes that depend on it would not move.
         - alert: FlexdriverLongQuarantine
           expr: max(flexdriver_nodes_quarantined) > 0
           for: 1h

@@ -1,6 +1,9 @@
 import json
 import shutil
 import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -51,3 +54,45 @@ def test_a_bad_request_gets_a_failure(server, folder, data):
     server.listen()
     code, reply = ask(folder, data)
     assert (code, reply["status"]) == (b"1", "Failure")
+
+
+def test_it_listens_again_if_it_got_no_thread(server, folder, monkeypatch):
+    def no_thread(_):
+        raise RuntimeError("can't start new thread")
+
+    folder.mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr("threading.Thread.start", no_thread)
+        server.listen()
+    assert not server.listening
+    server.listen()
+    assert ask(folder, b"1\0detach\0")[0] == b"0"
+
+
+# Each call keeps three more files open for a while, as its lock and its connections do.
+SLOW_SERVER = """
+import resource, sys, time
+from pathlib import Path
+from flexdriver.control.server import CallServer
+
+def handle(call):
+    with open("/dev/null"), open("/dev/null"), open("/dev/null"):
+        time.sleep(0.3)
+    return {}
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, int(sys.argv[2])))
+CallServer(Path(sys.argv[1]), handle).listen()
+print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("hard_limit", [256, 1024])
+def test_the_limit_on_files_is_raised_and_calls_beyond_it_wait(folder, hard_limit):
+    folder.mkdir()
+    command = [sys.executable, "-c", SLOW_SERVER, folder, str(hard_limit)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        limit = int(process.stdout.readline())
+        with ThreadPoolExecutor(150) as pool:
+            codes = set(pool.map(lambda _: ask(folder, b"1\0detach\0")[0], range(150)))
+    assert (codes, limit) == ({b"0"}, hard_limit)

@@ -114,7 +114,10 @@ class Fence(Operation[FenceReport], frozen=True):
             for move in plan.moves
         ]
         stays = [StayRow(stay.pod.key, stay.why) for stay in plan.stays]
-        stays += [StayRow(f"the user of {use.pv}", plan.why_kept) for use in plan.kept]
+        if plan.kept:
+            unknown = [pod.key for pod in situation.pods if situation.unknown_claims(pod)]
+            others = {*unknown, *situation.unreadable_pods} - {stay.pod for stay in stays}
+            stays += [StayRow(key, plan.why_kept) for key in sorted(others)]
         overrules = [hold.why for hold in failover.survey.holds(situation.node)]
         return FenceReport(self.node, failover.survey.state(self.node), self.dry_run, moves, stays, overrules)
 

@@ -154,6 +154,9 @@ class Proofs:
         record = api.get(NodeRecord, node)
         if record is None or CONFIRMED_OFF not in record.metadata.annotations:
             return False
+        # A restore of etcd can bring back a confirmation together with the Lease that it names.
+        if judge(self._witnesses.signs(node, self._clock()), self._settings.after) == "alive":
+            return False
         return confirmation_holds(record, api.get(Lease, node, LEASES), self._witnesses.silence(node))
 
     def _annotate(self, node: str, value: str | None) -> None:

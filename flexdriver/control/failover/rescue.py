@@ -9,6 +9,8 @@ from flexdriver.control.failover.plan import Move, Plan, given_up, plan_moves, w
 from flexdriver.control.failover.situation import Situation
 from flexdriver.control.failover.survey import Survey, Trouble
 from flexdriver.control.failover.verdict import Hold, State
+from flexdriver.errors import DriverError
+from flexdriver.protocol import describe
 
 
 class Rescue:
@@ -23,6 +25,16 @@ class Rescue:
         survey, trouble = self._survey, Trouble()
         if survey.settings.mode == "off":
             return
+        try:
+            self._start(name, trouble)
+        except DriverError as error:
+            trouble.failures = [f"its volumes: {describe(error)}"]
+            if node := survey.runtime.view.nodes.get(name):
+                self._events.warning(node, "FailoverFailed", f"cannot begin: {describe(error)}")
+        survey.troubles[name] = trouble
+
+    def _start(self, name: str, trouble: Trouble) -> None:
+        survey = self._survey
         renew_time = survey.witnesses.renew_time(name)
         if (
             (order := self._decide(survey.situation(name), trouble, renew_time))
@@ -34,7 +46,6 @@ class Rescue:
         if order:
             failures = self._mover.failures(order.node, (use for move in order.moves for use in move.volumes))
             trouble.failures = [f"{use.pv}: {why}" for use, why in sorted(failures.items())]
-        survey.troubles[name] = trouble
 
     def _decide(self, situation: Situation | None, trouble: Trouble, renew_time: str | None) -> Order | None:
         survey = self._survey

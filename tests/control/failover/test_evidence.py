@@ -281,3 +281,52 @@ def test_a_pause_stops_the_way_back(world):
     world.run(6)
     assert not world.is_quarantined()
     assert world.pod("other").metadata.deletion_timestamp
+
+
+def test_a_pod_that_cannot_be_read_keeps_its_volume_and_its_power_and_holds_up_no_other(make_world):
+    world = make_world({"power_off": True})
+    off = give_switch(world)
+    world.add_pod("odd", "unknown")
+    world.add_pod("stuck", "hangs")
+    world.api.remove(Pod, "ns/odd")
+    world.api.store.all("pods")["ns/odd"] = objects.pod("odd", "unknown", annotations={"key": 1})
+    unmap = world.backend.unmap
+    world.backend.unmap = lambda volume, host: volume.name == "hangs" or unmap(volume, host)
+    world.power_off("a")
+    world.run(120)
+    assert world.has_moved()
+    assert (world.holders("unknown"), off) == (["a"], set())
+    assert "ns/odd cannot be read" in findings(world)
+    assert [stay.pod for stay in world.perform(Fence("a", dry_run=True)).stays] == ["ns/odd"]
+
+
+def test_a_volume_whose_pv_cannot_be_read_is_not_left_behind(world):
+    world.api.remove(Pod, "ns/db")
+    world.api.remove(PersistentVolume, "data")
+    world.api.view.pvs.unreadable = frozenset(["data"])
+    world.power_off("a")
+    world.run(30)
+    assert world.holders("data") == ["a"]
+
+
+def test_a_quarantine_that_the_api_server_refuses_is_reported(world):
+    world.api.before_change = raising(RefusedError("Kubernetes: a webhook denied it"))
+    world.power_off("a")
+    world.run(20)
+    assert world.said("a", "FailoverFailed")
+    assert "webhook" in findings(world)
+
+
+def test_an_operators_word_does_not_come_back_with_a_restore(make_world):
+    world = make_world(**NO_FENCE)
+    world.power_off("a")
+    world.run(30)
+    world.perform(Fence("a", confirm_off=True))
+    store, keys = world.api.store, [("leases", "kube-node-lease/a"), ("noderecords", "a")]
+    backup = {key: store.get(*key) for key in keys}
+    world.failover.witnesses.distrust_probes("a")
+    world.renewing.add("a")
+    world.run(5)
+    for key, body in backup.items():
+        store.put(*key, body)
+    assert not world.site.is_off(world.backend, world.attacher.host("a"))
