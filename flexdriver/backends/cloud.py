@@ -1,14 +1,16 @@
-"""What the backends for public clouds share: tags, zones and the choice of a free slot."""
+"""What the backends for public clouds share: tags, zones, lists and the choice of a free slot."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
-from flexdriver.backends.base import Context, NewVolume
+from flexdriver.backends.base import Context, Holder, NewVolume
 from flexdriver.backends.history import remembered
-from flexdriver.errors import InputError, RefusedError
+from flexdriver.errors import BusyError, InputError, RefusedError
 from flexdriver.files import locked
+from flexdriver.locator import Locator
 from flexdriver.names import digest
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
@@ -17,6 +19,8 @@ ZONE_LABEL = "topology.kubernetes.io/zone"
 INSTALLATION_TAG = "flexdriver-installation"
 NAME_TAG = "flexdriver-name"
 SOURCE_TAG = "flexdriver-source"
+
+UNKNOWN_HOLDER = Holder("an unknown host", "an unknown host")
 
 
 def alias_tag(name: str) -> str:
@@ -42,6 +46,23 @@ def require_unowned(what: str, tags: Mapping[str, str], context: Context, name: 
         )
 
 
+def by_name(held: Iterable[tuple[str, str, Locator]]) -> dict[str, Locator]:
+    """Take names, ids and locators. A copy that carries a volume's tags must not push it off the list."""
+    found: dict[str, Locator] = {}
+    for name, id, locator in held:
+        if name:
+            found[id if name in found else name] = locator
+    return found
+
+
+def holders_by_name(volumes: Iterable[tuple[str, list[Holder]]]) -> dict[str, list[Holder]]:
+    """A copy that carries a volume's tags must not hide that volume's holders."""
+    found: dict[str, list[Holder]] = {}
+    for name, holders in volumes:
+        found[name] = list(dict.fromkeys([*found.get(name, []), *holders]))
+    return found
+
+
 def zone_for(new: NewVolume, default: str) -> str:
     """Return the zone of the node, else of the class, else of the source, else the default."""
     of_node, of_class = new.topology.get(ZONE_LABEL), new.parameters.get("zone")
@@ -63,6 +84,62 @@ def number_parameter(new: NewVolume, key: str) -> int | None:
 
 def missing_extra(library: str, extra: str) -> InputError:
     return InputError(f"this backend needs {library}; install it with: pip install 'flexdriver[{extra}]'")
+
+
+class NotDetachingError(BusyError):
+    """Something other than the machine is in a detach's way, so stopping the machine would not help."""
+
+
+@contextmanager
+def only_time_outs_hang() -> Iterator[None]:
+    """For unmap, whose plain BusyError counts as a hung detach and can get the machine stopped."""
+    try:
+        yield
+    except BusyError as error:
+        if type(error) is BusyError:
+            raise NotDetachingError(str(error)) from None
+        raise
+
+
+class _Tagged(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def labels(self) -> Mapping[str, str]: ...
+
+
+T = TypeVar("T", bound=_Tagged)
+
+
+class Seen(Generic[T]):
+    """The tags of what this process has seen. A cloud's lists lag, so only a read by id proves it gone.
+
+    `read` returns None for what is gone or being deleted.
+    """
+
+    def __init__(self, read: Callable[[str], T | None]) -> None:
+        self._read = read
+        self._labels: dict[str, Mapping[str, str]] = {}
+
+    def note(self, found: T) -> None:
+        self._labels[found.id.lower()] = dict(found.labels)
+
+    def complete(self, listed: Sequence[T], tags: Mapping[str, str]) -> list[T]:
+        """Return a list of those with these tags, plus any that it has wrongly left out."""
+        for each in listed:
+            self.note(each)
+        found, ids = list(listed), {each.id.lower() for each in listed}
+        for id, labels in self._labels.copy().items():
+            if id in ids or not tags.items() <= labels.items():
+                continue
+            if (fresh := self._read(id)) is None:
+                self._labels.pop(id, None)
+                continue
+            self.note(fresh)
+            if tags.items() <= fresh.labels.items():
+                found.append(fresh)
+        return found
 
 
 class Slots:

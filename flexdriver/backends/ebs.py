@@ -10,7 +10,10 @@ from flexdriver.backends.cloud import (
     SOURCE_TAG,
     ZONE_LABEL,
     alias_tag,
+    by_name,
+    holders_by_name,
     name_in,
+    only_time_outs_hang,
     owner_tags,
     require_unowned,
 )
@@ -144,10 +147,11 @@ class EbsBackend(Backend[ebs_api.Settings]):
         return _holders(self._read(volume))
 
     def held_by(self, host: Host) -> dict[str, Locator]:
-        return {each.labels[NAME_TAG]: _locator(each, host) for each in self._all() if host.id in each.held}
+        held = self._instances.volumes_of(host, self._ours)
+        return by_name((name_in(each.labels, self.context), each.id, _locator(each, host)) for each in held)
 
     def all_holders(self) -> dict[str, list[Holder]]:
-        return {each.labels[NAME_TAG]: _holders(each) for each in self._all()}
+        return holders_by_name((each.labels[NAME_TAG], _holders(each)) for each in self._all())
 
     def map(self, volume: Volume, host: Host) -> None:
         self._instances.attach(volume, host)
@@ -161,7 +165,8 @@ class EbsBackend(Backend[ebs_api.Settings]):
         return Access(_locator(found, host))
 
     def unmap(self, volume: Volume, host: Host) -> None:
-        self._instances.detach(volume, host)
+        with only_time_outs_hang():
+            self._instances.detach(volume, host)
 
     # Machines
 
@@ -216,7 +221,8 @@ class EbsBackend(Backend[ebs_api.Settings]):
 
 
 def _volume(found: Ec2Volume) -> Volume:
-    return Volume(found.labels[NAME_TAG], found.id, found.size * GIB, {ZONE_LABEL: found.availability_zone})
+    topology = {ZONE_LABEL: found.availability_zone} if found.availability_zone else {}
+    return Volume(found.labels[NAME_TAG], found.id, found.size * GIB, topology)
 
 
 def _snapshot(found: Ec2Snapshot) -> Snapshot:

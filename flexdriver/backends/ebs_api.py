@@ -69,16 +69,18 @@ class Tagged(Struct, rename="pascal", kw_only=True):
 
 
 class Attachment(Struct, rename="pascal"):
-    state: str
+    state: str = "unknown"
     instance_id: str = "an AWS service"
     device: str = ""
 
 
 class Ec2Volume(Tagged, kw_only=True):
+    """EC2's reference marks every field as optional, and one volume that lacks some must not fail a list."""
+
     id: str = field(name="VolumeId")
-    size: int
-    state: str
-    availability_zone: str
+    size: int = 0
+    state: str = "unknown"
+    availability_zone: str = ""
     attachments: list[Attachment] = []
     multi_attach_enabled: bool = False
 
@@ -94,8 +96,8 @@ class Ec2Volume(Tagged, kw_only=True):
 
 class Ec2Snapshot(Tagged, kw_only=True):
     id: str = field(name="SnapshotId")
-    state: str
-    volume_size: int
+    state: str = "unknown"
+    volume_size: int = 0
     volume_id: str = ""
     progress: str = ""
     state_message: str = ""

@@ -13,7 +13,7 @@ from flexdriver.units import GIB, round_up
 CLONE_TAG = "flexdriver-for-clone"
 
 _MAX_TOKENS = 200
-_LEAST_GIB = {"io1": 4, "io2": 4, "st1": 125, "sc1": 125}
+_LEAST_GIB = {"io1": 4, "io2": 4, "io2a": 4, "st1": 125, "sc1": 125}
 
 
 class Creation:

@@ -9,7 +9,14 @@ from flexdriver.backends.cloud import Slots
 from flexdriver.backends.ebs_api import Attachment, Ec2, Ec2Error, Ec2Volume, Instance, Reservation
 from flexdriver.backends.ebs_reads import Reads
 from flexdriver.deadline import attempts
-from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    InputError,
+    RefusedError,
+    StillAttachedError,
+    UnreachableError,
+)
 
 _INSTANCE_ID = "i-[0-9a-f]{8,17}"
 # Xen guests confuse single-letter names with /dev/sdX, and stop short of 52 volumes.
@@ -63,6 +70,17 @@ class Instances:
                 return
         raise BusyError(f"{host.name} was told to stop and has not stopped yet")
 
+    def volumes_of(self, host: Host, tags: dict[str, str]) -> list[Ec2Volume]:
+        """Return its volumes that have these tags. The list and the instance can each lag, so both count."""
+        listed = self._volumes.listed(tags, {"attachment.instance-id": host.id})
+        instance = self._get(host)
+        mappings = instance.block_device_mappings if instance else []
+        ids = {each.get("Ebs", {}).get("VolumeId") for each in mappings} - {each.id for each in listed}
+        found = [*listed, *(self._volumes.get(id) for id in ids if id)]
+        return [
+            each for each in found if each and host.id in each.held and tags.items() <= each.labels.items()
+        ]
+
     def attach(self, volume: Volume, host: Host) -> None:
         found = self._volumes.get(volume.id)
         if not found or found.is_gone:
@@ -96,7 +114,7 @@ class Instances:
             log.warning("forcing %s off %s, which has not let go of it", volume.name, host.name)
             if self._detached(volume, host, force=True):
                 return
-        raise BusyError(
+        raise StillAttachedError(
             f"{volume.name} is stuck detaching from {host.name}, which may still write to it; "
             f"unmount it there or stop the instance {host.id}"
         )
@@ -105,7 +123,7 @@ class Instances:
         instance = self._get(host)
         if not instance:
             raise AbsentError(f"{self._settings.region} has no instance {host.id}, which {host.name} names")
-        in_use = {mapping["DeviceName"] for mapping in instance.block_device_mappings}
+        in_use = {mapping.get("DeviceName", "") for mapping in instance.block_device_mappings}
         slots = Slots(self._context, host.id)
         while device := slots.take(_NAMES, in_use) or slots.take(_MORE_NAMES, in_use):
             try:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Generic, TypeVar
 
+from flexdriver.backends.cloud import Seen
 from flexdriver.backends.ebs_api import Ec2, Ec2Error, Ec2Snapshot, Ec2Volume, filters, tag_filters
 from flexdriver.errors import UnreachableError
 
@@ -25,6 +26,7 @@ class Reads(Generic[R]):
         self._lock = threading.Lock()
         self._expected: dict[str, dict[str, tuple[float, Callable[[R | None], bool]]]] = {}
         self._labels: dict[str, dict[str, str]] = {}
+        self._seen: Seen[R] = Seen(self._present)
 
     def expect_tags(self, id: str, tags: Mapping[str, str]) -> None:
         """Note that it exists and has just been given these tags."""
@@ -60,7 +62,12 @@ class Reads(Generic[R]):
 
     def tagged(self, tags: Mapping[str, str]) -> list[R]:
         """Return those that have all these tags and are not being deleted."""
-        listed = self._describe(Filters=filters(tag_filters(tags)), MaxResults=500)
+        return self._seen.complete(self.listed(tags), tags)
+
+    def listed(self, tags: Mapping[str, str], narrowed_by: Mapping[str, str] | None = None) -> list[R]:
+        """Like tagged, but on the word of a list, which further filters can narrow."""
+        wanted = filters({**tag_filters(tags), **(narrowed_by or {})})
+        listed = self._describe(Filters=wanted, MaxResults=500)
         found: dict[str, R | None] = {each.id: each for each in listed}
         # What changed lately may be listed as it was, or be missing from the list.
         for id, tests in self._tests().items():
@@ -69,6 +76,10 @@ class Reads(Generic[R]):
                 found[id] = self.get(id)
         present = (each for each in found.values() if each and not each.is_gone)
         return [each for each in present if tags.items() <= each.labels.items()]
+
+    def _present(self, id: str) -> R | None:
+        found = self.get(id)
+        return None if not found or found.is_gone else found
 
     def _tests(self) -> dict[str, list[Callable[[R | None], bool]]]:
         now = time.monotonic()

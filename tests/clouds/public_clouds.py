@@ -13,6 +13,9 @@ import pytest
 
 from flexdriver.backends import http
 from flexdriver.backends.base import Node
+from flexdriver.control.attacher import Attacher
+from flexdriver.errors import DriverError, StillAttachedError
+from tests.backends.conformance import KnownNodes
 from tests.standins import azure, ec2
 from tests.standins.server import status
 
@@ -96,3 +99,24 @@ def at_once(function, items):
     with ThreadPoolExecutor(len(items)) as threads:
         futures = [threads.submit(function, item) for item in items]
     return [future.exception() or future.result() for future in futures]
+
+
+@contextmanager
+def unlisted(cloud, *ids):
+    cloud.unlisted |= set(ids)
+    yield
+    cloud.unlisted.clear()
+
+
+@contextmanager
+def failing(cloud, fault, when):
+    cloud.fail(fault, when=when, times=math.inf)
+    yield
+    cloud.heal()
+
+
+def assert_not_hung(backend, node, message):
+    """A detach of pv-a fails, and not with the error that lets failover stop the machine."""
+    with pytest.raises(DriverError, match=message) as failure:
+        Attacher(backend, KnownNodes(backend, node)).detach("pv-a", node.name)
+    assert not isinstance(failure.value, StillAttachedError)

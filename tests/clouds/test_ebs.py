@@ -7,24 +7,28 @@ from unittest.mock import Mock
 import pytest
 
 from flexdriver.backends.base import NewVolume, Node
-from flexdriver.backends.cloud import ZONE_LABEL
+from flexdriver.backends.cloud import INSTALLATION_TAG, NAME_TAG, ZONE_LABEL
 from flexdriver.errors import (
     AbsentError,
     BusyError,
     DriverError,
     InputError,
     RefusedError,
+    StillAttachedError,
     ThrottledError,
     UnreachableError,
 )
 from flexdriver.units import GIB
 from tests.backends.conformance import Conformance, Rig, make_backend
 from tests.clouds.public_clouds import (
+    assert_not_hung,
     at_once,
     ebs_node,
     ebs_table,
+    failing,
     only_loopback,  # noqa: F401
     outage,
+    unlisted,
     write_credentials,
 )
 from tests.standins.ec2 import KEYS, OTHER_ZONE, ZONE, Ec2StandIn, error, refusal
@@ -60,13 +64,30 @@ class TestConformance(Conformance):
     @pytest.fixture
     def rig(self, tmp_path, cloud):
         cloud.page_size = 1
-        table = ebs_table(tmp_path, cloud.url)
+        table, a = ebs_table(tmp_path, cloud.url), cloud.add_instance("a")
+
+        def crowd(count):
+            cloud.page_size, cloud.delay = 1000, 0
+            for installation in ["one", "two"] * count:
+                cloud.add_volume(
+                    tags={INSTALLATION_TAG: installation, NAME_TAG: f"more-{len(cloud.volumes)}"}
+                )
+
         return Rig(
             open=lambda installation: make_backend(tmp_path, table, installation),
-            a=ebs_node("node-a", cloud.add_instance("a")),
+            a=ebs_node("node-a", a),
             b=ebs_node("node-b", cloud.add_instance("b")),
             outage=lambda: outage(cloud),
             foreign=cloud.add_volume,
+            clutter=lambda: cloud.clutter(a),
+            spoilers=[
+                lambda volume: cloud.volumes[volume.id].update(status="error"),
+                lambda volume: cloud.volumes[volume.id].update(size=None, availabilityZone=None),
+                lambda volume: cloud.add_volume(tags=dict(cloud.volumes[volume.id]["tags"])),
+            ],
+            gaps=[lambda _: failing(cloud, status(500), "Filter.1")],
+            crowd=crowd,
+            traffic=cloud.traffic,
         )
 
 
@@ -177,6 +198,26 @@ def test_reads_do_not_fall_behind_changes(open_ebs, cloud, host):
     assert cloud.count("CreateVolume") == cloud.count("AttachVolume") == cloud.count("ModifyVolume") == 1
 
 
+def test_a_list_that_lags_loses_no_volume_that_was_seen_or_that_the_instance_has(
+    open_ebs, cloud, attached, host
+):
+    backend, restarted = open_ebs(), open_ebs()
+    backend.volumes()
+    with unlisted(cloud, attached.id):
+        assert backend.find("pv-a") == attached
+        assert [each.id for each in backend.all_holders()["pv-a"]] == [host.id]
+        assert list(restarted.held_by(host)) == ["pv-a"]
+    del cloud.volumes[attached.id]
+    assert backend.volumes() == []
+
+
+def test_a_copy_of_a_volumes_tags_hides_neither_it_nor_its_holder(backend, cloud, attached, host):
+    twin = cloud.volumes[cloud.add_volume(tags=dict(cloud.volumes[attached.id]["tags"]))]
+    assert [each.id for each in backend.all_holders()["pv-a"]] == [host.id]
+    twin["attachmentSet"].append({"instanceId": host.id, "device": "/dev/sdf", "status": "attached"})
+    assert {each.id for each in backend.held_by(host).values()} == {attached.id, twin["volumeId"]}
+
+
 def test_a_read_from_before_the_attach_is_no_fence(open_ebs, cloud, attached, host):
     cloud.lag, cloud.detach_needs[host.id] = math.inf, "stop"
     with pytest.raises(BusyError, match="may still write"):
@@ -260,6 +301,12 @@ def test_multi_attach_turned_on_later_admits_no_second_writer(backend, cloud, at
 # Detaching and stopping
 
 
+@pytest.mark.parametrize("code", ["IncorrectInstanceState", "RequestLimitExceeded"])
+def test_a_detach_that_ec2_turns_away_is_no_hung_detach(backend, cloud, attached, host, code):
+    cloud.fail(error(code), when="DetachVolume", times=math.inf)
+    assert_not_hung(backend, host.node, code)
+
+
 def test_force_comes_only_after_an_ordinary_detach(open_ebs, cloud, attached, host):
     cloud.detach_needs[host.id], cloud.delay = "force", 0
     with pytest.raises(BusyError, match="stuck detaching"):
@@ -275,7 +322,7 @@ def test_a_detach_that_hangs_is_no_fence_until_the_instance_is_stopped(
     open_ebs, backend, cloud, attached, host
 ):
     cloud.detach_needs[host.id] = "stop"
-    with pytest.raises(BusyError, match="stop the instance"):
+    with pytest.raises(StillAttachedError, match="stop the instance"):
         open_ebs(timeout="100ms").unmap(attached, host)
     assert [each.id for each in backend.holders(attached)] == [host.id]
     with pytest.raises(BusyError):
@@ -343,8 +390,9 @@ def test_a_volume_needs_a_zone(open_ebs):
         open_ebs(zone="").create(NewVolume("pv-a", GIB))
 
 
-def test_a_size_is_raised_to_the_least_of_its_type(backend):
-    assert backend.create(NewVolume("pv-a", GIB, {"type": "st1"})).size == 125 * GIB
+@pytest.mark.parametrize(("kind", "least"), [("st1", 125), ("io2", 4), ("io2a", 4)])
+def test_a_size_is_raised_to_the_least_of_its_type(backend, kind, least):
+    assert backend.create(NewVolume("pv-a", GIB, {"type": kind})).size == least * GIB
 
 
 def test_a_name_can_be_used_again_at_once(open_ebs, backend, volume):

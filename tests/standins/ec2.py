@@ -19,7 +19,7 @@ from tests.standins.timeline import CloudStandIn
 REGION = "eu-west-1"
 ZONE, OTHER_ZONE = f"{REGION}a", f"{REGION}b"
 KEYS = {"access_key_id": "AKIDSTANDIN", "secret_access_key": "stand-in/secret+key"}
-_SIZES = {"gp2": (1, 16384), "gp3": (1, 65536), "io2": (4, 65536), "st1": (125, 16384)}
+_SIZES = {"gp2": (1, 16384), "gp3": (1, 65536), "io2": (4, 65536), "io2a": (4, 65536), "st1": (125, 16384)}
 
 
 def _xml(value):
@@ -70,7 +70,27 @@ class Ec2StandIn(CloudStandIn):
         self._tokens = {}
         self._history = [(-math.inf, ({}, {}, {}))]
         self._numbers = itertools.count(1)
+        self.unlisted = set()
+        """Ids that lists leave out."""
+        self.others = {}
+        """Other people's volumes, which never change."""
+        self.clutter()
         super().__init__(**options)
+
+    def clutter(self, instance=None):
+        """Add other people's volumes. The reference marks every field as optional."""
+        on_instance = {"instanceId": instance, "device": f"/dev/sd{chr(ord('f') + len(self.others))}"}
+        for fields in [
+            {"tags": {"flexdriver-name": "pv-a", "Name": ""}, "status": "creating"},
+            {
+                "tags": {"flexdriver-installation": "one"},
+                "attachmentSet": [{"associatedResource": "arn:task"}],
+            },
+            {"tags": {"flexdriver-installation": "ONE", "flexdriver-name": "pv-a"}, "size": 1},
+            {"tags": {}, "status": "in-use", "attachmentSet": [on_instance] if instance else []},
+        ]:
+            id = f"vol-f{len(self.others):016x}"
+            self.others[id] = {"volumeId": id, "attachmentSet": [], **fields}
 
     def add_instance(self, name, zone=ZONE, limit=27):
         id = self._new_id("i")
@@ -116,15 +136,22 @@ class Ec2StandIn(CloudStandIn):
             if "MaxResults" in form:
                 raise refusal("InvalidParameterCombination", "MaxResults cannot be used with ids")
             return [_shown(self._one(resources, noun, id)) for id in ids], None
-        found = list(resources.values())
+        found = [each for id, each in resources.items() if id not in self.unlisted]
         for number, name in enumerate(_series(form, "Filter.{}.Name"), 1):
-            assert name.startswith("tag:"), name
             wanted = _series(form, f"Filter.{number}.Value.{{}}")
-            found = [each for each in found if each["tags"].get(name[4:]) in wanted]
+            if name == "attachment.instance-id":
+                found = [
+                    each
+                    for each in found
+                    if any(at.get("instanceId") in wanted for at in each["attachmentSet"])
+                ]
+            else:
+                assert name.startswith("tag:"), name
+                found = [each for each in found if each["tags"].get(name[4:]) in wanted]
         return self.page([_shown(each) for each in found], form.get("NextToken"))
 
     def _describe_volumes(self, form):
-        items, token = self._listing(form, "Volume", self._past()[0])
+        items, token = self._listing(form, "Volume", self.others | self._past()[0])
         return {"volumeSet": items, "nextToken": token}
 
     def _describe_snapshots(self, form):
@@ -152,7 +179,10 @@ class Ec2StandIn(CloudStandIn):
             "instanceId": id,
             "instanceState": {"name": instance["state"]},
             "stateReason": instance["reason"] and {"code": instance["reason"]},
-            "blockDeviceMapping": [{"deviceName": name} for name in self._devices(id, self._past()[0])],
+            "blockDeviceMapping": [
+                {"deviceName": name, "ebs": volume and {"volumeId": volume}}
+                for name, volume in self._devices(id, self.others | self._past()[0]).items()
+            ],
         }
 
     # Volumes and snapshots
@@ -304,8 +334,11 @@ class Ec2StandIn(CloudStandIn):
 
     @staticmethod
     def _devices(instance, volumes):
-        attachments = (each for volume in volumes.values() for each in volume["attachmentSet"])
-        return ["/dev/xvda", *(each["device"] for each in attachments if each["instanceId"] == instance)]
+        """Return each device's volume."""
+        attachments = ((id, each) for id, volume in volumes.items() for each in volume["attachmentSet"])
+        return {"/dev/xvda": None} | {
+            each["device"]: id for id, each in attachments if each.get("instanceId") == instance
+        }
 
     @staticmethod
     def _one(resources, noun, id):
