@@ -2,23 +2,28 @@
 
 import re
 import threading
+from contextlib import suppress
 
 from flexdriver.backends import azure_api
 from flexdriver.backends.azure_api import Arm
 from flexdriver.backends.azure_disks import Resources, disk_body
-from flexdriver.backends.azure_models import FAILED, Disk, machine_id, machine_name
+from flexdriver.backends.azure_models import FAILED, UNREADABLE, Disk, machine_id, machine_name
 from flexdriver.backends.azure_vm import Request, Vm
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.cloud import (
     NAME_TAG,
     SOURCE_TAG,
+    UNKNOWN_HOLDER,
     ZONE_LABEL,
     alias_tag,
+    by_name,
+    holders_by_name,
     name_in,
+    only_time_outs_hang,
     owner_tags,
     require_unowned,
 )
-from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError
+from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.names import digest
@@ -50,7 +55,8 @@ class AzureBackend(Backend[azure_api.Settings]):
     def find(self, name: str) -> Volume:
         if made := self._made_as(name):
             return _volume(made)
-        disks = self._disks.all()
+        seen = self._disks.seen_with(NAME_TAG, name) or self._disks.seen_with(alias_tag(name), name)
+        disks = seen or self._disks.all()
         found = _tagged(disks, NAME_TAG, name) or _tagged(disks, alias_tag(name), name)
         if not found:
             raise AbsentError(f"there is no volume {name} in {self.settings.resource_group}")
@@ -157,13 +163,12 @@ class AzureBackend(Backend[azure_api.Settings]):
     def held_by(self, host: Host) -> dict[str, Locator]:
         machine = self._vm(host.id).read()
         luns = machine.luns if machine else {}
-        return {
-            each.tags[NAME_TAG]: _locator(each, luns[each.id.lower()]) for each in self._disks.among(luns)
-        }
+        held = self._disks.among(luns)
+        return by_name((each.tags[NAME_TAG], each.id, _locator(each, luns[each.id.lower()])) for each in held)
 
     def all_holders(self) -> dict[str, list[Holder]]:
         disks, unsettled = self._disks.all(), self._unsettled_vms()
-        return {each.tags[NAME_TAG]: _holders(each, unsettled) for each in disks}
+        return holders_by_name((each.tags[NAME_TAG], _listed_holders(each, unsettled)) for each in disks)
 
     def map(self, volume: Volume, host: Host) -> None:
         found = self._read(volume)
@@ -179,7 +184,8 @@ class AzureBackend(Backend[azure_api.Settings]):
         return Access(_locator(found, self._vm(host.id).lun_of(found, volume.name)))
 
     def unmap(self, volume: Volume, host: Host) -> None:
-        self._vm(host.id).submit(Request("detach", volume.id, volume.name))
+        with only_time_outs_hang():
+            self._vm(host.id).submit(Request("detach", volume.id, volume.name))
 
     # Machines
 
@@ -195,7 +201,7 @@ class AzureBackend(Backend[azure_api.Settings]):
         findings = []
         for disk in self._disks.all():
             name = f"{disk.tags[NAME_TAG]} ({disk.name})"
-            if disk.state in FAILED:
+            if disk.state in (*FAILED, UNREADABLE):
                 findings.append(Finding("error", subject, f"{name} has failed", "read its activity log"))
             if disk.properties.max_shares > 1:
                 findings.append(Finding("warning", subject, f"{name} is shared", "set its maxShares to 1"))
@@ -227,6 +233,7 @@ class AzureBackend(Backend[azure_api.Settings]):
         """A PATCH replaces all of a disk's tags."""
         if tags != disk.tags:
             self._arm.change("PATCH", disk.id, {"tags": tags})
+            self._disks.get(disk.id)  # So that it is known by these tags before the list shows them.
 
 
 def _tagged(disks: list[Disk], key: str, value: str) -> list[Disk]:
@@ -239,9 +246,16 @@ def _holders(disk: Disk, unsettled: list[Vm]) -> list[Holder]:
     return [Holder(id, machine_name(id)) for id in sorted(owners | others)]
 
 
+def _listed_holders(disk: Disk, unsettled: list[Vm]) -> list[Holder]:
+    """One disk or VM that cannot be read leaves the other disks' holders known."""
+    with suppress(DriverError):
+        if disk.state != UNREADABLE:
+            return _holders(disk, unsettled)
+    return [UNKNOWN_HOLDER]
+
+
 def _volume(disk: Disk) -> Volume:
-    region = disk.location.replace(" ", "").lower()  # Azure may call westeurope "West Europe".
-    topology = {ZONE_LABEL: f"{region}-{disk.zones[0]}"} if disk.zones else {}
+    topology = {ZONE_LABEL: disk.zone} if disk.zone else {}
     return Volume(disk.tags[NAME_TAG], disk.id.lower(), disk.properties.size_gib * GIB, topology)
 
 

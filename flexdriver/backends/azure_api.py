@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from msgspec import Meta
 
-from flexdriver.backends.azure_models import ENDED, FAILED, Disk, Outcome, Page, Problem, Progress
+from flexdriver.backends.azure_models import ENDED, FAILED, Outcome, Page, Problem, Progress
 from flexdriver.backends.base import Context
 from flexdriver.backends.cloud import missing_extra
 from flexdriver.backends.http import Http, HttpSettings, Login, RejectedError, Reply, Token, Url
@@ -80,6 +80,10 @@ class AzureError(RefusedError):
     """Azure answered with an error that trying again will not mend."""
 
 
+class OperationTimeoutError(UnreachableError):
+    """Azure accepted a change, and has not finished it."""
+
+
 class Arm:
     def __init__(self, context: Context, settings: Settings) -> None:
         self.settings = settings
@@ -98,12 +102,12 @@ class Arm:
             return None
         return _checked(reply).decode(kind)
 
-    def all(self, collection: str) -> list[Disk]:
+    def all(self, collection: str) -> list[dict[str, Any]]:
         """Return the resource group's disks or snapshots. A page may be empty and have a successor."""
         reply = self._request("GET", f"{self.compute}/{collection}")
         found = []
         for _ in range(_MAX_PAGES):
-            page = _checked(reply).decode(Page[Disk])
+            page = _checked(reply).decode(Page[dict[str, Any]])
             found += page.value
             if not page.next_link:
                 return found
@@ -112,11 +116,19 @@ class Arm:
 
     def change(self, method: str, id: str, body: object = None, **params: str) -> None:
         """Ask for a change and wait for its operation to succeed."""
+        self.wait(method, id, self.start(method, id, body, **params))
+
+    def start(self, method: str, id: str, body: object = None, **params: str) -> Reply:
+        """Return once Azure has accepted a change."""
         # A POST starts another operation on the VM, which would cancel the first.
         reply = self._request(method, id, json=body, params=params, repeatable=method != "POST")
         if method == "DELETE" and reply.status == 404 and _problem(reply).code in _GONE:
-            return
-        status_url = _checked(reply).headers.get("Azure-AsyncOperation")
+            return reply
+        return _checked(reply)
+
+    def wait(self, method: str, id: str, reply: Reply) -> None:
+        """Wait for the operation that start has begun, if there is one, to succeed."""
+        status_url = reply.headers.get("Azure-AsyncOperation")
         url = status_url or (reply.headers.get("Location") if reply.status == 202 else None)
         if not url:
             return
@@ -131,7 +143,7 @@ class Arm:
                     return
             except (ThrottledError, UnreachableError) as error:
                 last_failure = f" ({error})"
-        raise UnreachableError(
+        raise OperationTimeoutError(
             f"{what} has not ended within {self.settings.operation_timeout:g} s and may go on{last_failure}"
         )
 

@@ -2,12 +2,23 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
+
+import msgspec
 
 from flexdriver.backends.azure_api import Arm, Settings
-from flexdriver.backends.azure_models import FAILED, Disk
-from flexdriver.backends.base import Context, NewVolume
-from flexdriver.backends.cloud import ZONE_LABEL, name_in, number_parameter, owner_tags, zone_for
-from flexdriver.errors import BusyError, InputError, RefusedError, UnreachableError
+from flexdriver.backends.azure_models import FAILED, UNREADABLE, Disk, DiskProperties
+from flexdriver.backends.base import Context, NewVolume, Volume
+from flexdriver.backends.cloud import (
+    INSTALLATION_TAG,
+    ZONE_LABEL,
+    Seen,
+    name_in,
+    number_parameter,
+    owner_tags,
+    zone_for,
+)
+from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.names import digest
 from flexdriver.units import GIB, round_up
 
@@ -17,6 +28,8 @@ class Resources:
         self._context = context
         self._arm = arm
         self._collection = collection
+        self._ours = {INSTALLATION_TAG: context.installation}
+        self._seen = Seen(self.get)
 
     def id_for(self, name: str) -> str:
         """Azure's names ignore case, take no dots and end at 80 characters, hence the digest."""
@@ -26,17 +39,38 @@ class Resources:
 
     def get(self, id: str) -> Disk | None:
         found = self._arm.get(id, Disk)
-        return found if found and found.state != "Deleting" else None
+        if not found or found.state == "Deleting":
+            return None
+        if name_in(found.tags, self._context):
+            self._seen.note(found)
+        return found
 
     def all(self) -> list[Disk]:
-        listed = self._arm.all(self._collection)
-        return [each for each in listed if name_in(each.tags, self._context) and each.state != "Deleting"]
+        ours = [_disk(row) for row in self._arm.all(self._collection) if self._is_ours(row)]
+        found = self._seen.complete([each for each in ours if each.state != "Deleting"], self._ours)
+        return [each for each in found if name_in(each.tags, self._context)]
+
+    def seen_with(self, key: str, value: str) -> list[Disk]:
+        """Read again those that are known to have this tag. Azure cannot filter its list of disks."""
+        found = self._seen.complete([], {**self._ours, key: value})
+        return [each for each in found if name_in(each.tags, self._context)]
 
     def among(self, ids: Iterable[str]) -> list[Disk]:
-        """Return ours among these lower-case ids. One that the list lacks is asked for by itself."""
-        listed = {each.id.lower(): each for each in self._arm.all(self._collection)}
+        """Return ours among these lower-case ids."""
         folder = f"{self._arm.compute}/{self._collection}/".lower()
-        found = (listed.get(id) or self.get(id) for id in ids if id.startswith(folder))
+        found: list[Disk | None] = []
+        unread: dict[str, DriverError] = {}
+        for id in ids:
+            try:
+                found.append(self.get(id) if id.startswith(folder) else None)
+            except (RefusedError, UnreachableError) as error:
+                unread[id] = error
+        # One disk that cannot be read must not stop the VM's others. The list still says whose it is.
+        rows = {str(row.get("id")).lower(): row for row in self._arm.all(self._collection)} if unread else {}
+        for id, failure in unread.items():
+            if id not in rows:
+                raise failure
+            found.append(_disk(rows[id]) if self._is_ours(rows[id]) else None)
         return [each for each in found if each and name_in(each.tags, self._context)]
 
     def make(self, name: str, body: dict[str, object], tags: dict[str, str]) -> Disk:
@@ -63,6 +97,7 @@ class Resources:
             # A disk can be used while it is being filled; a snapshot cannot.
             copied = self._collection == "disks" or (found and found.properties.completion_percent >= 100)
             if found and found.state == "Succeeded" and copied:
+                self._seen.note(found)
                 return found
         raise BusyError(f"{name} is still being made; ask again later")
 
@@ -70,6 +105,9 @@ class Resources:
         self._arm.change("DELETE", id)
         if self.get(id):
             raise UnreachableError(f"Azure accepted the deletion of {id} and still shows it; try again")
+
+    def _is_ours(self, row: dict[str, Any]) -> bool:
+        return isinstance(tags := row.get("tags"), dict) and self._ours.items() <= tags.items()
 
     def _put(self, id: str, body: dict[str, object]) -> None:
         try:
@@ -79,6 +117,14 @@ class Resources:
             if remains and remains.state in FAILED:
                 self.delete(id)
             raise
+
+
+def _disk(row: dict[str, Any]) -> Disk:
+    try:
+        return msgspec.convert(row, Disk, strict=False)
+    except msgspec.ValidationError:
+        tags = {key: str(value) for key, value in row["tags"].items()}
+        return Disk(str(row.get("id")), str(row.get("name")), "", DiskProperties(UNREADABLE), tags)
 
 
 def disk_body(new: NewVolume, settings: Settings) -> dict[str, object]:
@@ -101,6 +147,14 @@ def disk_body(new: NewVolume, settings: Settings) -> dict[str, object]:
     # A node outside any zone has its fault domain's number in the label.
     if not zone or sku.endswith("_ZRS") or (zone.isdigit() and zone == new.topology.get(ZONE_LABEL)):
         return body
+    # Azure copies a disk only within its zone. The PV's affinity then brings the pod there.
+    if isinstance(new.source, Volume) and (of_source := new.source.topology.get(ZONE_LABEL)):
+        if new.parameters.get("zone", of_source) != of_source:
+            raise InputError(
+                f"the StorageClass asks for the zone {zone[:80]!r}, and Azure clones {new.source.name} only "
+                f"within {of_source}; use a class without that parameter, or restore a snapshot"
+            )
+        zone = of_source
     if not (match := re.fullmatch(f"{settings.location}-([0-9])", zone)):
         raise InputError(f"{zone[:80]!r} is not a zone of {settings.location}, such as {settings.location}-1")
     return {**body, "zones": [match[1]]}

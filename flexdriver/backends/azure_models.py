@@ -9,6 +9,8 @@ T = TypeVar("T")
 
 FAILED = ("Failed", "Canceled")
 ENDED = ("Succeeded", *FAILED)
+UNREADABLE = "Unreadable"
+"""Stands for the state of a listed disk whose description cannot be understood."""
 
 
 def machine_id(resource_id: str) -> str:
@@ -66,6 +68,15 @@ class Disk(Struct, rename="camel"):
     zones: list[str] = []
     managed_by: str | None = None
     managed_by_extended: list[str] = []
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.tags
+
+    @property
+    def zone(self) -> str:
+        """As a node's label has it. Azure may call westeurope "West Europe"."""
+        return f"{self.location.replace(' ', '').lower()}-{self.zones[0]}" if self.zones else ""
 
     @property
     def state(self) -> str:

@@ -5,12 +5,19 @@ import re
 import time
 from typing import Literal, NamedTuple
 
-from flexdriver.backends.azure_api import UNMANAGED_REMEDY, Arm, AzureError
+from flexdriver.backends.azure_api import UNMANAGED_REMEDY, Arm, AzureError, OperationTimeoutError
 from flexdriver.backends.azure_batches import Batches
 from flexdriver.backends.azure_models import Disk, Machine, machine_name
 from flexdriver.backends.base import Context
 from flexdriver.backends.cloud import Slots
-from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, ThrottledError
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    RefusedError,
+    StillAttachedError,
+    ThrottledError,
+)
 from flexdriver.files import locked
 from flexdriver.names import digest
 
@@ -29,6 +36,13 @@ class Request(NamedTuple):
 
 
 Failures = dict[Request, Exception]
+
+
+class _Outcome(NamedTuple):
+    """Of one request to attach or detach."""
+
+    accepted: bool = False
+    error: DriverError | None = None
 
 
 class Vm:
@@ -128,44 +142,69 @@ class Vm:
             if entry := machine and machine.entry(request.disk):
                 self._slots.free(str(entry.lun))
                 self._unsettled.add(request.disk)
-        left, cause = self._try_detach(requests, machine, {})
+        first = self._send_detach(requests, machine, {})
+        machine = self.read() if first else machine
         # Azure allows ForceDetach only as a last resort, after an ordinary detach has failed.
-        machine = self.read() if left else None
-        stuck = [each for each in left if machine and machine.state_of(each.disk) == "detaching"]
+        stuck = [
+            each
+            for each in _listed(requests, machine)
+            if first.get(each, _Outcome()).accepted
+            or (machine and machine.state_of(each.disk) == "detaching")
+        ]
+        forced = {}
         if stuck and self._settings.force_detach:
-            log.warning("forcing %s off %s: %s", ", ".join(each.name for each in stuck), self.name, cause)
-            still, cause = self._try_detach(stuck, machine, {"detachOption": "ForceDetach"})
-            left = [each for each in left if each not in stuck] + still
-        self._unsettled -= {each.disk for each in requests if each not in left}
-        # A detach that hangs is BusyError, which lets failover stop the VM.
-        hangs = stuck and not isinstance(cause, ThrottledError)
-        kind = BusyError if hangs or not cause else type(cause)
-        reason = cause or "Azure still lists it there; try again, or stop the VM"
-        return {each: kind(f"{self.name} may still write to {each.name}: {reason}") for each in left}
-
-    def _try_detach(
-        self, requests: list[Request], machine: Machine | None, options: dict[str, str]
-    ) -> tuple[list[Request], DriverError | None]:
-        """Return those that either the VM or the disk itself still shows as attached, and why."""
-        cause = None
-        if listed := [each for each in requests if machine and machine.entry(each.disk)]:
-            try:
-                self._post("dataDisksToDetach", [{"diskId": each.disk, **options} for each in listed])
-            except DriverError as error:
-                cause = error
+            names = ", ".join(each.name for each in stuck)
+            log.warning(
+                "forcing %s off %s: %s", names, self.name, first[stuck[0]].error or "it is still listed"
+            )
+            forced = self._send_detach(stuck, machine, {"detachOption": "ForceDetach"})
             machine = self.read()
-        left = [each for each in requests if machine and machine.entry(each.disk)]
-        # managedBy clears a little later, even when the VM has been deleted.
-        owned = [each for each in requests if each not in left]
-        for _ in self._arm.attempts(self._settings.operation_timeout / 4):
-            owned = [each for each in owned if self._owns(each)]
-            if not owned:
-                break
-        return left + owned, cause
+        listed = _listed(requests, machine)
+        failures = self._still_owned([each for each in requests if each not in listed])
+        for each in listed:
+            failures[each] = self._not_detached(
+                each, [tried[each] for tried in (first, forced) if each in tried]
+            )
+        self._unsettled -= {each.disk for each in requests if each not in failures}
+        return failures
 
-    def _owns(self, request: Request) -> bool:
-        disk = self._arm.get(request.disk, Disk)
-        return disk is not None and self.id in disk.machines
+    def _send_detach(
+        self, requests: list[Request], machine: Machine | None, options: dict[str, str]
+    ) -> dict[Request, _Outcome]:
+        disks: dict[Request, object] = {
+            each: {"diskId": each.disk, **options} for each in _listed(requests, machine)
+        }
+        return self._send("dataDisksToDetach", disks, machine) if machine else {}
+
+    def _not_detached(self, request: Request, outcomes: list[_Outcome]) -> DriverError:
+        errors = [each.error for each in outcomes if each.error]
+        cause = errors[-1] if errors else BusyError("Azure still lists it there; try again")
+        timed_out = any(isinstance(each, OperationTimeoutError) for each in errors)
+        kind = StillAttachedError if timed_out and not isinstance(cause, ThrottledError) else type(cause)
+        return kind(f"{self.name} may still write to {request.name}: {cause}")
+
+    def _still_owned(self, requests: list[Request]) -> Failures:
+        """Wait for managedBy, which clears a little later, even when the VM has been deleted."""
+        failures: Failures = {}
+        for _ in self._arm.attempts(self._settings.operation_timeout / 4):
+            disks = self._read_disks(requests, failures)
+            requests = [each for each, disk in disks.items() if disk and self.id in disk.machines]
+            if not requests:
+                break
+        reason = "the disk still names that VM; try again"
+        return failures | {
+            each: BusyError(f"{self.name} may still write to {each.name}: {reason}") for each in requests
+        }
+
+    def _read_disks(self, requests: list[Request], failures: Failures) -> dict[Request, Disk | None]:
+        """One that cannot be read is added to failures, and fails alone."""
+        disks = {}
+        for request in requests:
+            try:
+                disks[request] = self._arm.get(request.disk, Disk)
+            except DriverError as error:
+                failures[request] = error
+        return disks
 
     def _attach(self, requests: list[Request]) -> Failures:
         machine = self._when_idle()
@@ -205,25 +244,20 @@ class Vm:
                 in_use.add(lun)
             else:
                 failures[request] = RefusedError(f"{self.name} has too many disks: all 64 LUNs are in use")
-        while luns:
-            # With no host cache, a write that was acknowledged is on the disk when the VM dies.
-            disks = [{"diskId": each.disk, "lun": lun, "caching": "None"} for each, lun in luns.items()]
-            self._unsettled |= {each.disk for each in luns}
-            try:
-                self._post("dataDisksToAttach", disks)
-                break
-            except DriverError as error:
-                blamed = _blamed(error, list(luns), machine)
-                failures |= dict.fromkeys(blamed, error)
-                luns = {each: lun for each, lun in luns.items() if each not in blamed}
-        return failures
+        # With no host cache, a write that was acknowledged is on the disk when the VM dies.
+        disks: dict[Request, object] = {
+            each: {"diskId": each.disk, "lun": lun, "caching": "None"} for each, lun in luns.items()
+        }
+        self._unsettled |= {each.disk for each in luns}
+        outcomes = self._send("dataDisksToAttach", disks, machine)
+        return failures | {each: outcome.error for each, outcome in outcomes.items() if outcome.error}
 
     def _confirm(self, requests: list[Request], failures: Failures) -> Failures:
         """Judge each disk by what Azure shows now, whatever the operation said."""
         # The disks first: a LUN that is read afterwards is then no older than the disk's ownership.
-        disks = {each: self._arm.get(each.disk, Disk) for each in requests}
-        machine = self.read()
         confirmed: Failures = {}
+        disks = self._read_disks(requests, confirmed)
+        machine = self.read()
         for request, disk in disks.items():
             state = machine.state_of(request.disk) if machine else "absent"
             entry = machine and machine.entry(request.disk)
@@ -239,12 +273,30 @@ class Vm:
                 confirmed[request] = failures.get(request, unfinished)
         return confirmed
 
-    def _post(self, key: str, disks: object) -> None:
+    def _send(self, key: str, disks: dict[Request, object], machine: Machine) -> dict[Request, _Outcome]:
+        """Send them as one operation, and again without those that Azure objects to."""
+        outcomes: dict[Request, _Outcome] = {}
+        while batch := [each for each in disks if each not in outcomes]:
+            outcome = self._post({key: [disks[each] for each in batch]})
+            outcomes |= dict.fromkeys(_blamed(outcome.error, batch, machine), outcome)
+        return outcomes
+
+    def _post(self, body: object) -> _Outcome:
+        target, accepted = f"{self.id}/attachDetachDataDisks", False
         self._is_changing = True
         try:
-            self._arm.change("POST", f"{self.id}/attachDetachDataDisks", {key: disks})
+            reply = self._arm.start("POST", target, body)
+            accepted = True
+            self._arm.wait("POST", target, reply)
+        except DriverError as error:
+            return _Outcome(accepted, error)
         finally:
             self._is_changing = False
+        return _Outcome(accepted)
+
+
+def _listed(requests: list[Request], machine: Machine | None) -> list[Request]:
+    return [each for each in requests if machine and machine.entry(each.disk)]
 
 
 def _ownership(disk: Disk) -> tuple[str, str]:
@@ -252,7 +304,7 @@ def _ownership(disk: Disk) -> tuple[str, str]:
     return disk.id.lower(), disk.properties.owned_since
 
 
-def _blamed(error: DriverError, batch: list[Request], machine: Machine) -> list[Request]:
+def _blamed(error: DriverError | None, batch: list[Request], machine: Machine) -> list[Request]:
     """Azure refuses a batch as a whole. Return the requests that it objects to."""
     if not isinstance(error, AzureError):
         return batch

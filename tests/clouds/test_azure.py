@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from flexdriver.backends.base import NewVolume, Node
-from flexdriver.backends.cloud import ZONE_LABEL
+from flexdriver.backends.cloud import INSTALLATION_TAG, NAME_TAG, ZONE_LABEL
 from flexdriver.control.attacher import Attacher
 from flexdriver.errors import (
     AbsentError,
@@ -14,16 +14,22 @@ from flexdriver.errors import (
     DriverError,
     InputError,
     RefusedError,
+    StillAttachedError,
     ThrottledError,
 )
+from flexdriver.files import locked
+from flexdriver.names import digest
 from flexdriver.units import GIB
 from tests.backends.conformance import Conformance, KnownNodes, Rig, make_backend, options
 from tests.clouds.public_clouds import (
+    assert_not_hung,
     at_once,
     azure_node,
     azure_table,
+    failing,
     only_loopback,  # noqa: F401
     outage,
+    unlisted,
     write_credentials,
 )
 from tests.standins.azure import LOGIN, AzureStandIn, error
@@ -69,14 +75,41 @@ def lun_of(backend, volume, host):
 class TestConformance(Conformance):
     @pytest.fixture
     def rig(self, tmp_path, cloud):
-        cloud.page_size = 1
-        table = azure_table(tmp_path, cloud)
+        cloud.page_size = 2
+        table, a = azure_table(tmp_path, cloud), cloud.add_vm("3", scale_set="Pool_1")
+
+        def crowd(count):
+            cloud.delay = 0
+            for installation in ["one", "two"] * count:
+                name = f"more-{len(cloud.resources)}"
+                cloud.add_disk(name, tags={INSTALLATION_TAG: installation, NAME_TAG: name})
+
+        def unreadable(volume):
+            cloud.fail(
+                error(500, "InternalError"),
+                when=lambda asked: asked.path.lower() == volume.id,
+                times=math.inf,
+            )
+
         return Rig(
             open=lambda installation: make_backend(tmp_path, table, installation),
-            a=azure_node("node-a", cloud.add_vm("3", scale_set="Pool_1")),
+            a=azure_node("node-a", a),
             b=azure_node("node-b", cloud.add_vm("Node-B")),
             outage=lambda: outage(cloud),
             foreign=lambda: cloud.add_disk("Old_Disk"),
+            clutter=lambda: cloud.clutter(a),
+            spoilers=[
+                lambda volume: cloud.resources[volume.id]["properties"].update(provisioningState="Failed"),
+                lambda volume: cloud.resources[volume.id].update(properties=None),
+                lambda volume: cloud.add_disk("copy", tags=dict(cloud.resources[volume.id]["tags"])),
+                unreadable,
+            ],
+            gaps=[
+                lambda volume: unlisted(cloud, volume.id),
+                lambda _: failing(cloud, error(404, "NotFound"), lambda asked: "$skiptoken" in asked.query),
+            ],
+            crowd=crowd,
+            traffic=cloud.traffic,
         )
 
 
@@ -246,6 +279,16 @@ def test_a_list_that_lags_hides_no_disk_that_the_vm_holds(backend, cloud, attach
     assert list(backend.held_by(host)) == ["pv-a"]
 
 
+def test_an_adopted_disk_and_an_alias_are_found_without_the_list(backend, cloud):
+    volume = backend.adopt(cloud.add_disk("old"), "pv-a")
+    backend.alias(volume, "data")
+    cloud.requests.clear()
+    assert (backend.find("pv-a"), backend.find("data"), cloud.count("/disks ")) == (volume, volume, 0)
+    cloud.resources[volume.id]["tags"] = {}
+    with pytest.raises(AbsentError):
+        backend.find("data")
+
+
 def test_a_lost_answer_starts_no_second_operation(backend, cloud, volume, vm, host):
     cloud.fail(drop_after(), when="attachDetach")
     at_once(lambda _: backend.map(volume, host), [1])
@@ -310,8 +353,7 @@ def test_a_failed_detach_is_no_fence_whatever_the_disk_says(open_azure, cloud, a
 def test_a_disk_that_still_names_its_deleted_vm_is_not_detached(open_azure, cloud, attached, host):
     backend = open_azure(operation_timeout="200ms")
     cloud.vms.clear()
-    with pytest.raises(BusyError, match="may still write"):
-        backend.unmap(attached, host)
+    assert_not_hung(backend, host.node, "may still write")
     del cloud.resources[attached.id]["managedBy"]
     backend.unmap(attached, host)
     assert backend.is_off(host)
@@ -324,9 +366,53 @@ def test_force_comes_only_after_an_ordinary_detach(open_azure, backend, cloud, a
     assert (detaches, backend.holders(attached)) == ([False, True], [])
 
 
+@pytest.mark.parametrize("trouble", ["fails", "hangs"])
+def test_an_accepted_detach_is_forced_though_the_vm_does_not_mark_it(
+    open_azure, backend, cloud, attached, vm, host, trouble
+):
+    cloud.marks_detaches, cloud.delay, vm.detach_needs = False, 0, "force"
+    cloud.failures = [("DiskDetachFailed", "the host did not answer")] if trouble == "fails" else []
+    open_azure(operation_timeout="200ms").unmap(attached, host)
+    assert (cloud.count("ForceDetach"), backend.holders(attached)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("http", "code"), [(409, "Conflict"), (429, "OperationNotAllowed"), (403, "AuthorizationFailed")]
+)
+def test_a_detach_that_azure_turns_away_is_neither_forced_nor_hung(
+    backend, cloud, attached, host, http, code
+):
+    cloud.fail(error(http, code), when="attachDetach", times=math.inf)
+    assert_not_hung(backend, host.node, "may still write")
+    assert cloud.count("ForceDetach") == 0
+
+
+def test_a_detach_that_other_operations_cancel_is_no_hung_detach(backend, cloud, attached, host):
+    cloud.failures = [("OperationPreempted", "by a more recent operation")] * 2
+    assert_not_hung(backend, host.node, "OperationPreempted")
+
+
+def test_a_wait_for_our_own_lock_is_no_hung_detach(tmp_path, open_azure, attached, host):
+    with locked(tmp_path / f"locks/azure-{digest(host.id, 32)}.lock", "the test"):
+        assert_not_hung(open_azure(operation_timeout="50ms"), host.node, "node-a")
+
+
+@pytest.mark.parametrize("trouble", ["refused", "unreadable"])
+def test_one_bad_disk_does_not_fail_the_detach_of_its_batch(open_azure, backend, cloud, vm, host, trouble):
+    bad, good = volumes = make_volumes(backend, 2)
+    at_once(lambda volume: backend.map(volume, host), volumes)
+    name = bad.id.rpartition("/")[2]
+    method = "POST" if trouble == "refused" else "GET"
+    fault = error(400, "InvalidParameter", f"Disk {name} is locked.")
+    cloud.fail(fault, when=lambda asked: asked.method == method and name in str(asked), times=math.inf)
+    patient = open_azure(batch_window="300ms")
+    failure, success = at_once(lambda volume: patient.unmap(volume, host), volumes)
+    assert ("is locked" in str(failure), success, backend.holders(good)) == (True, None, [])
+
+
 def test_a_detach_that_hangs_is_no_fence_until_the_vm_is_off(open_azure, backend, cloud, attached, vm, host):
     vm.detach_needs = "stop"
-    with pytest.raises(BusyError, match="may still write"):
+    with pytest.raises(StillAttachedError, match="may still write"):
         open_azure(operation_timeout="100ms").unmap(attached, host)
     assert [each.id for each in backend.holders(attached)] == [host.id]
     backend.power_off(host)
@@ -415,6 +501,15 @@ def test_zones(backend, parameters, label, zone):
     assert made.topology.get(ZONE_LABEL) == zone
 
 
+def test_a_clone_stays_in_its_sources_zone_and_a_restored_snapshot_goes_to_the_pod(backend, volume):
+    pod = {ZONE_LABEL: "westeurope-2"}
+    assert backend.create(NewVolume("clone", GIB, {}, pod, volume)).topology == {ZONE_LABEL: "westeurope-1"}
+    snapshot = backend.create_snapshot(volume, "snap-a")
+    assert backend.create(NewVolume("restored", GIB, {}, pod, snapshot)).topology == pod
+    with pytest.raises(InputError, match="only within westeurope-1"):
+        backend.create(NewVolume("pinned", GIB, {"zone": "westeurope-2"}, pod, volume))
+
+
 def test_a_region_under_its_display_name_gives_the_nodes_label(backend, cloud, volume):
     cloud.resources[volume.id]["location"] = "West Europe"
     assert backend.find("pv-a").topology == {ZONE_LABEL: "westeurope-1"}
@@ -474,6 +569,7 @@ def test_adoption_and_aliases_keep_other_tags(tmp_path, backend, cloud, volume):
 @pytest.mark.parametrize("scale_set", [None, "pool"])
 def test_all_traffic_has_the_shapes_of_the_specification(backend, cloud, scale_set, monkeypatch):
     host = backend.host(azure_node("node-a", cloud.add_vm("3", scale_set=scale_set)))
+    cloud.others.clear()
     respond, traffic = cloud.respond, []
 
     def record(request):

@@ -48,6 +48,7 @@ class Vm:
         self.operation = None
         self.detach_needs = None
         """"force", or "stop" if ForceDetach does not help either."""
+        self.asked_to_detach = set()
         self.spent = Counter()
         self._buckets = {kind: (size, time.monotonic()) for kind, (size, _) in LIMITS.items()}
 
@@ -101,7 +102,33 @@ class AzureStandIn(CloudStandIn):
         self.preempted = 0
         self._tokens, self._operations = set(), {}
         self._numbers = itertools.count(1)
+        self.marks_detaches = True
+        """Without it, toBeDetached stays false after a detach that has failed."""
+        self.unlisted = set()
+        """Ids that lists leave out."""
+        self.others = {}
+        """Other people's disks and snapshots, which never change."""
+        self.clutter()
         super().__init__(tls=tls, **options)
+
+    def clutter(self, vm=None):
+        for kind, fields in itertools.product(
+            ("disks", "snapshots"),
+            [
+                {"tags": None, "zones": None, "properties": {"provisioningState": "Succeeded"}},
+                {"tags": {"flexdriver-name": "pv-a", "owner": None}},
+                {"properties": {"diskSizeGB": None}},
+            ],
+        ):
+            name = f"theirs-{len(self.others)}"
+            id = f"{COMPUTE}/{kind}/{name}"
+            self.others[id.lower()] = {"id": id, "name": name, "location": LOCATION, **fields}
+            if vm and kind == "disks":
+                entry = {"lun": 63 - len(vm.data_disks), "name": name, "toBeDetached": False}
+                vm.data_disks.append(entry | {"managedDisk": {"id": id}})
+        if vm:
+            elsewhere = {"id": f"{COMPUTE}/disks/far".replace(GROUP, "another-group")}
+            vm.data_disks.append({"lun": 40, "name": "far", "toBeDetached": False, "managedDisk": elsewhere})
 
     def add_vm(self, name, zone="1", limit=32, scale_set=None, unmanaged=False):
         vm = Vm(name, zone, limit, scale_set, unmanaged)
@@ -215,12 +242,18 @@ class AzureStandIn(CloudStandIn):
     # Disks and snapshots
 
     def _list(self, request, collection):
-        everything = [each for id, each in self.resources.items() if id.split("/")[7] == collection]
+        everything = [
+            each
+            for id, each in (self.resources | self.others).items()
+            if id.split("/")[7] == collection and id not in self.unlisted
+        ]
         items, token = self.page(everything, request.query.get("$skiptoken"))
         link = f"{self.url}{request.path}?api-version=2024-03-02&$skiptoken={token}"
         return Response(200, {"value": items, **({"nextLink": link} if token else {})})
 
     def _get(self, request, id):
+        if id in self.others:
+            return Response(200, self.others[id])
         if id not in self.resources:
             raise refusal(404, "ResourceNotFound", f"The Resource '{id}' was not found.")
         return Response(200, self.resources[id])
@@ -249,6 +282,9 @@ class AzureStandIn(CloudStandIn):
             least = source["properties"]["diskSizeGB"]
             size = size or least
             assert size >= least
+            if body.get("zones") and source.get("zones", body["zones"]) != body["zones"]:
+                message = f"The resource '{name}' in an availability zone cannot be copied from the source"
+                raise refusal(400, "InvalidParameter", f"{message} in a different availability zone.")
         if size > 32767:
             raise refusal(400, "InvalidParameter", "The value of parameter diskSizeGB is invalid.")
         if body.get("zones") and body["sku"]["name"].endswith("_ZRS"):
@@ -344,8 +380,9 @@ class AzureStandIn(CloudStandIn):
             raise refusal(400, "InvalidParameter", f"Disk {missing[0]} is not attached to the VM.")
         forced = all(wanted.get("detachOption") == "ForceDetach" for wanted, _ in disks)
         for _, disk in disks:
-            assert entries[disk["name"]]["toBeDetached"] or not forced, "ForceDetach is a last resort"
-            entries[disk["name"]]["toBeDetached"] = True
+            assert disk["name"] in vm.asked_to_detach or not forced, "ForceDetach is a last resort"
+            vm.asked_to_detach.add(disk["name"])
+            entries[disk["name"]]["toBeDetached"] = self.marks_detaches
 
         def finish():
             needs = "PowerState/running" in vm.statuses and vm.detach_needs
