@@ -99,6 +99,7 @@ class CloudDisk(Transport):
             raise RefusedError(f"{device} is not the device of {self.locator.disk}, or has been detached")
         if self.confirm(name) != note.answer:
             raise RefusedError(f"{device} was {self.locator.disk} and now answers as another disk")
+        _refuse_multipath(name)
         if scsi.block_size(name) < self.locator.size:
             _rescan(name)
         if (size := scsi.block_size(name)) < self.locator.size:
@@ -225,7 +226,30 @@ def _require_unused(device: Device) -> None:
     for _ in attempts(1):  # udev reads a disk whenever a writer closes it.
         if not _is_in_use(device):
             return
+    _refuse_multipath(device.name)
     raise BusyError(f"{device.path} is still in use; unmount it everywhere")
+
+
+def _refuse_multipath(name: str) -> None:
+    """A cloud disk has one path and is used bare, which a map on top of it prevents."""
+    for holder in scsi.entries(f"{BLOCK}/{name}/holders"):
+        if (uuid := attribute(holder, "dm/uuid")).startswith("mpath-"):
+            wwid, alias = uuid.removeprefix("mpath-"), attribute(holder, "dm/name")
+            raise RefusedError(
+                f"multipathd has taken /dev/{name} for the map {alias} (/dev/{holder}, WWID {wwid}); add "
+                f"`{_blacklist_entry(name)}` to the blacklist section of /etc/multipath.conf, then run "
+                f"`multipathd reconfigure` and `multipath -f {alias}`"
+            )
+
+
+def _blacklist_entry(name: str) -> str:
+    """Match all of the cloud's disks, or the next volume would be taken too, and none of a SAN's."""
+    model = attribute(name, "device/model")
+    if name.startswith("nvme"):
+        return f'device {{ vendor "NVME" product "{model}" }}'
+    if name.startswith("sd"):
+        return f'device {{ vendor "{attribute(name, "device/vendor")}" product "{model}" }}'
+    return f'devnode "^{"xvd" if name.startswith("xvd") else "vd"}[a-z]"'
 
 
 def _lasting_path(device: Device) -> Path:

@@ -144,6 +144,40 @@ def test_a_device_that_cannot_be_cut_off_says_so(kernel):
             step()
 
 
+@pytest.mark.parametrize("cloud", ["nitro", "xen", "azure", "virtio"])
+def test_a_disk_that_multipathd_has_taken_names_the_map_and_the_blacklist_entry(kernel, fs, cloud):
+    if cloud == "nitro":
+        name, volume = "nvme1n1", disk("ebs", EBS)
+        entry = 'device { vendor "NVME" product "Amazon Elastic Block Store" }'
+        kernel.add(name, device__serial=EBS, device__model="Amazon Elastic Block Store    ")
+    elif cloud == "xen":
+        name, volume, entry = "xvdba", disk("ebs", EBS, device="xvdba"), 'devnode "^xvd[a-z]"'
+        kernel.add(name)
+    elif cloud == "azure":
+        name, volume, entry = (
+            "sdc",
+            disk("azure", "a", lun=3),
+            'device { vendor "Msft" product "Virtual Disk" }',
+        )
+        kernel.add_scsi(name, "1:0:0:3", DATA_BUS)
+        for key, value in ("vendor", "Msft    "), ("model", "Virtual Disk    "):
+            Path(f"/sys/block/sdc/device/{key}").write_text(value)
+    else:
+        name, volume, entry = "vdb", disk("virtio", CINDER), 'devnode "^vd[a-z]"'
+        kernel.add(name, serial=CINDER[:20])
+    kernel.add("dm-0", number="253:0", dm__uuid="mpath-the-wwid", dm__name="mpatha")
+    fs.create_symlink(f"/sys/block/{name}/holders/dm-0", "/sys/block/dm-0")
+    kernel.in_use.add(name)
+    for step in [lambda: volume.connect(None), *([volume.release] if cloud == "nitro" else [])]:
+        with pytest.raises(
+            RefusedError, match=f"multipathd has taken /dev/{name} .*mpatha.*the-wwid"
+        ) as refusal:
+            step()
+        assert entry in str(refusal.value)
+    os.unlink(f"/sys/block/{name}/holders/dm-0")
+    assert volume.connect(None) == Path("/dev", name)
+
+
 def test_azure_takes_neither_the_system_disk_nor_the_scratch_disk(kernel):
     kernel.add_scsi("sda", "0:0:0:1", SYSTEM_BUS, number="8:0")
     kernel.add_scsi("sdb", "1:0:0:11", DATA_BUS)
