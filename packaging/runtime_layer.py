@@ -29,6 +29,7 @@ UNUSED_SITE_FILES = (
     "*.dist-info/sboms",
     "**/*.pyi",
     "**/*.[ch]",
+    "openstack/tests",
     "pygments/lexers/[a-oq-rt-z]*.py",  # Only Python is ever highlighted; "special" is the fallback.
 )
 # Kept compressed, for the bundle's size. A node's call-outs have no need of them.

@@ -167,6 +167,7 @@ class Http:
         rate: RateLimit | None = None,
         headers: Mapping[str, str] | None = None,
         expired: Container[int] = (401,),
+        client_cert: str | tuple[str, str] | None = None,
     ) -> None:
         self.url = url.rstrip("/")
         self._what = f"{what} at {urlsplit(url).netloc}"
@@ -175,6 +176,7 @@ class Http:
         self._rate = rate
         self._expired = expired
         self._session = new_session(settings)
+        self._session.cert = client_cert
         self._session.headers.update({"Accept": "application/json", **(headers or {})})
 
     def get(self, target: str, kind: type[T], **params: str | int) -> T:

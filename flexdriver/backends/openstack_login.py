@@ -1,5 +1,8 @@
 """From a clouds.yaml to a Keystone token and the endpoints of its catalog."""
 
+import logging
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -8,45 +11,54 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from flexdriver.backends.base import Context
+from flexdriver.backends.cloud import missing_extra
 from flexdriver.backends.http import Http, HttpSettings, Login, RejectedError, Token
 from flexdriver.backends.http_session import new_session
-from flexdriver.config import MAX_BYTES, convert
+from flexdriver.config import read_text
 from flexdriver.credentials import Credentials
 from flexdriver.errors import DriverError, InputError, RefusedError, ThrottledError, UnreachableError
-from flexdriver.redaction import conceal, redact
+from flexdriver.redaction import redact
 
 if TYPE_CHECKING:
     from keystoneauth1.access import AccessInfo
+    from openstack.config.cloud_region import CloudRegion
 
 _KEY = "clouds.yaml"
-_USER = ("username", "user_id", "user_domain_id", "user_domain_name")
-_PROJECT = ("project_id", "project_name", "project_domain_id", "project_domain_name", "trust_id")
-_APPLICATION = ("application_credential_id", "application_credential_name")
-_SECRETS = ("application_credential_secret", "password")
-_AUTH_TYPES = ("password", "v3password", "v3applicationcredential")
+
+log = logging.getLogger(__name__)
+
+
+class _Service(Struct, frozen=True):
+    type: str
+    microversion: str
+    root: str
+    """Where the API is, below an endpoint that names no version."""
+
 
 # Both versions date from the Queens release: attachments with os-complete, and multiattach types.
 _SERVICES = {
-    "Cinder": ("block-storage", "volume 3.44"),
-    "Nova": ("compute", "compute 2.60"),
+    "Cinder": _Service(
+        "block-storage", "volume 3.44", "v3/{project}"
+    ),  # Before Yoga the project is required.
+    "Nova": _Service("compute", "compute 2.60", "v2.1"),
 }
 
 
-class _Cloud(Struct):
-    auth: dict[str, str | None]
-    auth_type: str = "password"
-    region_name: str = ""
-    interface: str = ""
-    cacert: str = ""
+class _Catalog(Struct):
+    """What one login gave."""
+
+    urls: dict[str, str]
+    project: str
+    settings: HttpSettings
+    client_cert: str | tuple[str, str] | None
+    services: dict[str, Http] = {}
 
 
 class _CloudsYaml(Credentials):
-    """One cloud of a clouds.yaml, as flat keys."""
+    """A clouds.yaml, which credentials_file may also name directly."""
 
-    def __init__(self, plain: Credentials, backend: str, cloud: str) -> None:
+    def __init__(self, plain: Credentials) -> None:
         self._plain = plain
-        self._table = f"backends.{backend}"
-        self._cloud = cloud
 
     @property
     def configured(self) -> bool:
@@ -57,119 +69,119 @@ class _CloudsYaml(Credentials):
         return self._plain.source
 
     def read(self, *required: str) -> dict[str, str]:
-        cloud = self._choose(self._parse(self._text()))
-        values = {key: value for key, value in cloud.auth.items() if value}
-        conceal(*(values.get(key, "") for key in _SECRETS))
-        if cloud.auth_type not in _AUTH_TYPES:
-            raise InputError(f"{self.source}: auth_type must be one of {', '.join(_AUTH_TYPES)}")
-        url = urlsplit(values.get("auth_url", ""))
-        if url.scheme not in ("http", "https") or not url.netloc or "@" in url.netloc:
-            raise InputError(f"{self.source}: auth_url must be like https://keystone.example.com:5000/v3")
-        if not values.keys() & _SECRETS:
-            raise InputError(f"{self.source}: auth has neither {' nor '.join(_SECRETS)}")
-        return values | {"region": cloud.region_name, "interface": cloud.interface, "cacert": cloud.cacert}
-
-    def _text(self) -> str | bytes:
         path = Path(self.source)
-        if not (path.is_absolute() and path.suffix in (".yaml", ".yml")):
-            return self._plain.read(_KEY)[_KEY]
-        try:
-            with path.open("rb") as file:
-                return file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-    def _parse(self, text: str | bytes) -> dict[str, Any]:
-        import yaml
-
-        if len(text) > MAX_BYTES:
-            raise InputError(f"{self.source} is larger than the limit of 1 MiB")
-        try:
-            # BaseLoader keeps every value as text: a password such as 0123 is no number.
-            document = yaml.load(text, yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            # The library's own message quotes the line, which may hold the password.
-            mark = getattr(error, "problem_mark", None)
-            where = f" near line {mark.line + 1}" if mark else ""
-            raise InputError(f"{self.source} is not valid YAML{where}") from None
-        clouds = document.get("clouds") if isinstance(document, dict) else None
-        if not clouds or not isinstance(clouds, dict):
-            raise InputError(f"{self.source} has no `clouds:` section; it must be a clouds.yaml")
-        return clouds
-
-    def _choose(self, clouds: dict[str, Any]) -> _Cloud:
-        name = self._cloud or (next(iter(clouds)) if len(clouds) == 1 else "")
-        if name not in clouds:
-            raise InputError(f"{self._table}.cloud must name a cloud of {self.source}: {', '.join(clouds)}")
-        return convert(clouds[name], _Cloud, f"{self.source}: clouds.{name}")
+        is_file = path.is_absolute() and path.suffix in (".yaml", ".yml")
+        return {_KEY: read_text(path) if is_file else self._plain.read(_KEY)[_KEY]}
 
 
 class OpenStack:
     """The services of one project. They share one token."""
 
     def __init__(self, context: Context, settings: HttpSettings, cloud: str) -> None:
-        self._credentials = _CloudsYaml(context.credentials, context.name, cloud)
+        context = replace(context, credentials=_CloudsYaml(context.credentials))
+        self._context = context
+        self._cloud = cloud
         self._settings = settings
-        self._services: dict[str, Http] = {}
-        context = replace(context, credentials=self._credentials)
+        self._catalog = _Catalog({}, "", settings, None)
         self.login = Login(context, "keystone", (_KEY,), self._log_in, header="X-Auth-Token")
+        self.complaint = ""
+        """Names the keys of clouds.yaml that the last login had to do without."""
 
     def service(self, name: str) -> Http:
         """Return "Cinder" or "Nova"."""
         self.login.token()
-        if name not in self._services:
+        catalog = self._catalog
+        if name not in catalog.services:
+            catalog.services[name] = self._discover(name, catalog)
+        return catalog.services[name]
+
+    def _discover(self, name: str, catalog: _Catalog) -> Http:
+        """This waits for a service's first use, so that one that is down does not fail the login."""
+        url, service = catalog.urls[name], _SERVICES[name]
+        if not url:
             raise RefusedError(
                 f"Keystone's catalog has no endpoint for {name}; check region_name, interface and the "
-                f"project in {self._credentials.source}"
+                f"project in {self._context.credentials.source}"
                 + ('. For nodes that are no Nova servers, set attach = "iscsi"' if name == "Nova" else "")
             )
-        return self._services[name]
+
+        def at(url: str) -> Http:
+            headers = {"OpenStack-API-Version": service.microversion}
+            return Http(
+                name,
+                url,
+                catalog.settings,
+                login=self.login,
+                headers=headers,
+                client_cert=catalog.client_cert,
+            )
+
+        given = at(url)
+        if re.search(r"/v\d[\d.]*(/|$)", urlsplit(given.url).path):
+            return given
+        # The links in a list of versions often name an inner address, so they are not followed.
+        reply = given.request("GET", "/")
+        if reply.status >= 500:
+            raise reply.error()
+        if reply.status in (200, 300) and "versions" in reply.decode(dict[str, Any]):
+            return at(f"{given.url}/{service.root.format(project=catalog.project)}")
+        return given  # A proxy may hide the version.
 
     def _log_in(self, values: dict[str, str]) -> Token:
+        try:
+            import keystoneauth1  # noqa: F401
+
+            from flexdriver.backends.openstack_config import load
+        except ImportError:
+            raise missing_extra("openstacksdk", "openstack") from None
+        source = self._context.credentials.source
+        cloud, unused = load(values[_KEY], source, self._cloud, f"backends.{self._context.name}.cloud")
+        verify, client_cert = cloud.get_requests_verify_args()
+        files = [client_cert] if isinstance(client_cert, str) else client_cert or ()
+        if missing := [file for file in files if not os.access(file, os.R_OK)]:
+            unused, client_cert = [*unused, f"cert and key ({missing[0]} cannot be read)"], None
+        self.complaint = f"{source}: flexdriver cannot honour {', '.join(unused)}" if unused else ""
+        if self.complaint:
+            log.warning("%s", self.complaint)
         settings = self._settings
-        if values["cacert"] and not settings.ca_file:
-            settings = replace(settings, ca_file=Path(values["cacert"]))
-        access = _authenticate(values, settings)
-        services = {}
-        for name, (kind, version) in _SERVICES.items():
-            urls = access.service_catalog.get_urls(
-                service_type=kind,
-                interface=values["interface"] or "public",
-                region_name=values["region"] or None,
+        if settings.verify_tls and not settings.ca_file:  # The backend's own settings come first.
+            settings = replace(
+                settings, verify_tls=bool(verify), ca_file=Path(verify) if isinstance(verify, str) else None
             )
-            if len(set(urls)) > 1:
-                raise InputError(f"the cloud has {name} in several regions; set region_name in {_KEY}")
-            if urls and urls[0]:
-                headers = {"OpenStack-API-Version": version}
-                services[name] = Http(name, urls[0], settings, login=self.login, headers=headers)
-        self._services = services
+        try:
+            access = _authenticate(cloud, settings, client_cert)
+        except DriverError as error:
+            raise type(error)(f"{error} ({self.complaint})" if self.complaint else str(error)) from None
+        urls = {name: _endpoint(cloud, access, name) for name in _SERVICES}
+        self._catalog = _Catalog(urls, access.project_id or "", settings, client_cert)
         return Token(str(access.auth_token), access.expires.timestamp() if access.expires else None)
 
 
-def _authenticate(values: dict[str, str], settings: HttpSettings) -> "AccessInfo":
-    try:
-        from keystoneauth1 import exceptions, session
-        from keystoneauth1.identity import v3
-    except ImportError:
-        raise InputError(
-            "the cinder backend needs keystoneauth1: pip install 'flexdriver[openstack]'"
-        ) from None
+def _endpoint(cloud: "CloudRegion", access: "AccessInfo", name: str) -> str:
+    kind = _SERVICES[name].type
+    if override := cloud.get_endpoint(kind):
+        return re.sub(r"%\((project|tenant)_id\)s", access.project_id or "", override)
+    urls = access.service_catalog.get_urls(
+        service_type=cloud.get_service_type(kind),
+        service_name=cloud.get_service_name(kind),
+        interface=cloud.get_interface(kind) or "public",
+        region_name=cloud.get_region_name(kind) or None,
+    )
+    if len(set(urls)) > 1:
+        raise InputError(f"the cloud has {name} in several regions; set region_name in {_KEY}")
+    return (urls[0] or "") if urls else ""
 
-    plugin: Any
-    keys: tuple[str, ...]
-    if "application_credential_secret" in values:
-        plugin, keys = v3.ApplicationCredential, ("application_credential_secret", *_APPLICATION, *_USER)
-    else:
-        plugin, keys = v3.Password, ("password", *_USER, *_PROJECT)
-        # In a clouds.yaml a bare domain stands for both the user's and the project's.
-        for kind in ("id", "name"):
-            if domain := values.get(f"domain_{kind}"):
-                values = {f"user_domain_{kind}": domain, f"project_domain_{kind}": domain} | values
-    options = {key: values[key] for key in keys if key in values}
-    client = session.Session(session=new_session(settings), redirect=False)
-    keystone = f"Keystone at {urlsplit(values['auth_url']).netloc}"
+
+def _authenticate(
+    cloud: "CloudRegion", settings: HttpSettings, client_cert: str | tuple[str, str] | None
+) -> "AccessInfo":
+    from keystoneauth1 import exceptions, session
+
+    plugin: Any = cloud.get_auth()
+    client = session.Session(session=new_session(settings), cert=client_cert, redirect=False)
+    keystone = f"Keystone at {urlsplit(plugin.auth_url).netloc}"
     try:
-        access: AccessInfo = plugin(values["auth_url"], **options).get_access(client)
+        access: AccessInfo = plugin.get_access(client)
     except exceptions.HttpError as error:
         raise _login_error(keystone, error.http_status) from None
     except exceptions.SSLError:
@@ -180,6 +192,10 @@ def _authenticate(values: dict[str, str], settings: HttpSettings) -> "AccessInfo
         raise InputError(f"{_KEY}: {error}") from None
     except (exceptions.ClientException, KeyError, TypeError):
         raise UnreachableError(f"{keystone} answered with no token; check auth_url") from None
+    except OSError:
+        raise InputError(
+            f"cannot read {settings.ca_file}, which ca_file or the cacert of {_KEY} names"
+        ) from None
     return access
 
 

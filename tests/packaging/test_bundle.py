@@ -94,9 +94,11 @@ def test_a_hosts_preloaded_library_does_not_spoil_the_reply(empty_root):
 def test_the_controllers_bundle_has_every_cloud_library(tmp_path):
     out = build(PROJECT, tmp_path / "out", "--extras", "aws,azure,openstack")
     script = """
-import azure.identity, botocore.session, keystoneauth1.loading
+import azure.identity, botocore.session
 assert botocore.session.Session().get_service_model("ec2").operation_model("AttachVolume")
-assert keystoneauth1.loading.get_plugin_loader("v3applicationcredential")
+from flexdriver.backends.openstack_config import load
+auth = "auth_url: 'http://127.0.0.1:1', application_credential_id: a, application_credential_secret: b"
+assert load("clouds: {a: {auth: {%s}}}" % auth, "clouds.yaml", "", "cloud")[0].get_auth()
 """
     assert succeed(*bundled_python(out), "-c", BOOT + IMPORT_EVERYTHING + script) == ""
 

@@ -13,6 +13,7 @@ from tests.standins.server import Response, StandIn
 SECRET = "application-secret-Zk3"
 PASSWORD = "0123456"
 PROJECT = "0f" * 16
+TOKEN = "a-token-from-elsewhere"
 
 
 @dataclass
@@ -44,6 +45,8 @@ class OpenStack(StandIn):
         self.cinder = Cinder(self._later, self._uses)
         self.hypervisor = hypervisor
         self.servers = {}
+        self.deletions = {}  # The events of each deleted server's delete action.
+        self.logins = []
         self.secret = SECRET
         self.regions = ["one"]
         self.services = {"volumev3": f"volume/v3/{PROJECT}", "compute": "compute/v2.1"}
@@ -72,6 +75,23 @@ class OpenStack(StandIn):
                 self.cinder.drop(attachment)
             server.disks.remove(volume_id)
 
+    def delete_server(self, server):
+        """While its compute service is down, Nova only edits records, and the guest may run on."""
+        with self.lock:
+            for volume_id in list(server.disks):
+                for attachment in self.cinder.attachments_of(volume_id):
+                    self.cinder.drop(attachment)
+            destroyed = {"event": "compute_terminate_instance", "result": "Success"}
+            self.deletions[server.id] = [] if server.hypervisor_down else [destroyed]
+            del self.servers[server.id]
+
+    def evacuate(self, server):
+        """Return whether it worked. Cinder gives a server a second attachment only in these states."""
+        if any(self.cinder.volumes[id]["status"] not in ("in-use", "reserved") for id in server.disks):
+            return False
+        server.hypervisor_down, server.task = False, None
+        return True
+
     def forget_logins(self):
         self.tokens.clear()
 
@@ -79,6 +99,10 @@ class OpenStack(StandIn):
         self._advance()
         if request.path == "/identity/v3/auth/tokens":
             return self._log_in(request.json["auth"])
+        if request.segments in (["volume"], ["compute"]):
+            id, code = ("v3.0", 300) if request.segments == ["volume"] else ("v2.1", 200)
+            links = [{"rel": "self", "href": f"http://inner.invalid/{id.removesuffix('.0')}/"}]
+            return Response(code, {"versions": [{"id": id, "status": "CURRENT", "links": links}]})
         if request.headers.get("X-Auth-Token") not in self.tokens:
             return Response(401, {"error": {"code": 401, "message": "The request requires authentication."}})
         version = request.headers.get("OpenStack-API-Version")
@@ -90,21 +114,23 @@ class OpenStack(StandIn):
         return Response(404, b"404 Not Found\n\nThe resource could not be found.")
 
     def _log_in(self, auth):
+        self.logins.append(auth)
         identity = auth["identity"]
         if identity["methods"] == ["application_credential"]:
             accepted = identity["application_credential"]["secret"] == self.secret and "scope" not in auth
+        elif identity["methods"] == ["token"]:
+            accepted = identity["token"]["id"] == TOKEN and "scope" in auth
         else:
             user, project = identity["password"]["user"], auth.get("scope", {}).get("project", {})
-            accepted = user["password"] == PASSWORD and "domain" in user and "domain" in project
+            accepted = user["password"] == PASSWORD and "domain" in user and project.keys() & {"id", "domain"}
         if not accepted:
             return Response(401, {"error": {"code": 401, "message": "The request requires authentication."}})
         token = secrets.token_hex(16)
         self.tokens.add(token)
         catalog = [{"type": kind, "endpoints": self._endpoints(kind)} for kind in self.services]
         expires = (datetime.now(UTC) + timedelta(hours=1)).isoformat()
-        return Response(
-            201, {"token": {"expires_at": expires, "catalog": catalog}}, {"X-Subject-Token": token}
-        )
+        body = {"expires_at": expires, "catalog": catalog, "project": {"id": PROJECT}}
+        return Response(201, {"token": body}, {"X-Subject-Token": token})
 
     def _endpoints(self, kind):
         """Only the first region's work."""
@@ -119,6 +145,11 @@ class OpenStack(StandIn):
             pattern = request.query.get("name", "")
             found = [each for each in self.servers.values() if re.search(pattern, each.name, re.IGNORECASE)]
             return Response(200, {"servers": [{"id": each.id, "name": each.name} for each in found]})
+        if segments[1:2] == ["os-instance-actions"] and segments[0] in self.deletions:
+            action = {"action": "delete", "request_id": "req-2"}
+            if segments[2:] == ["req-2"]:
+                return Response(200, {"instanceAction": action | {"events": self.deletions[segments[0]]}})
+            return Response(200, {"instanceActions": [action, {"action": "create", "request_id": "req-1"}]})
         if not (server := self.servers.get(segments[0])):
             return fault(404, f"Instance {segments[0]} could not be found.")
         if request.method != "GET" and server.locked:
@@ -172,6 +203,10 @@ class OpenStack(StandIn):
     def _detach(self, server, volume_id):
         if volume_id not in server.disks:
             return fault(404, f"Instance {server.id} is not attached to volume {volume_id}")
+        if server.task:
+            return fault(
+                409, f"Cannot 'detach_volume' instance {server.id} while it is in task_state {server.task}"
+            )
         if server.hypervisor_down:
             return fault(409, "Service is unavailable at this time.")
         volume = self.cinder.volumes[volume_id]
