@@ -31,6 +31,10 @@ class RefusedError(DriverError):
     """Nothing was done, and nothing will be until something else changes."""
 
 
+class MayStillRunError(RefusedError):
+    """The storage has lost track of a machine that may go on writing. It takes proof that it is off."""
+
+
 class UnsupportedError(RefusedError):
     """The storage's API cannot do this."""
 

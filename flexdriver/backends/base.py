@@ -207,6 +207,10 @@ class Backend(ABC, Generic[S]):
     def unmap(self, volume: Volume, host: Host) -> None:
         """Take it from this host and no other. Return once that host's writes have drained."""
 
+    def unmap_stopped(self, volume: Volume, host: Host) -> None:
+        """Like unmap, after that has raised MayStillRunError and the machine has been proven off."""
+        self.unmap(volume, host)
+
     # Machines
 
     def is_off(self, host: Host) -> bool:

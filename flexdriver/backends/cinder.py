@@ -1,6 +1,8 @@
 """OpenStack Cinder, for Nova servers and for bare metal."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -23,10 +25,16 @@ from flexdriver.backends.cinder_iscsi import IscsiAttacher
 from flexdriver.backends.cinder_names import VolumeNames
 from flexdriver.backends.cinder_nova import NovaAttacher
 from flexdriver.backends.cinder_records import Records
-from flexdriver.backends.cloud import ZONE_LABEL
+from flexdriver.backends.cloud import (
+    UNKNOWN_HOLDER,
+    ZONE_LABEL,
+    by_name,
+    holders_by_name,
+    only_time_outs_hang,
+)
 from flexdriver.backends.http import HttpSettings, path
 from flexdriver.backends.openstack_login import OpenStack
-from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.units import GIB, Duration, round_up
@@ -70,7 +78,7 @@ class CinderBackend(Backend[CinderSettings]):
             )
             self.reuses_addresses = self.stale_devices_revive = False  # The hypervisor unplugs devices.
         else:
-            self._attacher = IscsiAttacher(self._cinder, wait, detach_wait)
+            self._attacher = IscsiAttacher(self._cinder, self._volumes, wait, detach_wait)
             self.can_fence = settings.detach_fences
 
     # Volumes
@@ -91,6 +99,16 @@ class CinderBackend(Backend[CinderSettings]):
             body["volume_type"] = volume_type
         if zone := self._zone(new):
             body["availability_zone"] = zone
+        try:
+            return self._volume(self._volumes.create(new.name, body, {}))
+        except RefusedError as error:
+            if (
+                not (new.source and zone and "same availability zone" in str(error))
+                or "availability" in new.parameters
+            ):
+                raise
+        # Most clouds copy only within the source's zone. The PV's affinity then brings the pod there.
+        del body["availability_zone"]
         return self._volume(self._volumes.create(new.name, body, {}))
 
     def delete(self, volume: Volume) -> None:
@@ -152,28 +170,29 @@ class CinderBackend(Backend[CinderSettings]):
         return self._holders(self._cinder.state(volume.id))
 
     def held_by(self, host: Host) -> dict[str, Locator]:
-        """A node cuts off what is missing here, so what we mapped is not dropped on a list's word."""
-        held = {}
-        doubtful = {id for id, holder in self._mapped.copy().items() if holder == host.id}
-        for state, holders in self._listed():
-            if locator := self._locator(state, holders, host):
-                held[state.record.metadata[NAME]] = locator
-                doubtful.discard(state.record.id)
-            elif state.held_by(host) or state.is_unexplained:
-                doubtful.add(state.record.id)
-        for id in doubtful:
-            with suppress(AbsentError):
-                state = self._cinder.state(id)
-                if locator := self._locator(state, self._attacher.holders(state), host):
-                    held[state.record.metadata.get(NAME, id)] = locator
-        return held
+        """A node cuts off what is missing here, so nothing is dropped on the word of one list."""
+        held: dict[str, tuple[str, Locator]] = {}
+        attached = self._attacher.volume_ids(host)
+        mapped = {id for id, holder in self._mapped.copy().items() if holder == host.id}
+        tagged = self._volumes.search(self._attacher.tag_for(host))
+        for record in tagged:
+            if record.id in attached and (locator := self._attacher.locator(State(record, []), host)):
+                held[record.id] = record.metadata[NAME], locator
+        ours = mapped | {record.id for record in tagged}
+        for state in self._states((attached | ours) - set(held), ours):
+            id = state.record.id
+            if (id in ours or self._volumes.is_ours(state.record)) and (
+                locator := self._locator(state, host)
+            ):
+                held[id] = state.record.metadata.get(NAME, id), locator
+        return by_name((name, id, locator) for id, (name, locator) in held.items())
 
     def all_holders(self) -> dict[str, list[Holder]]:
-        unknown = [Holder("an unknown host", "an unknown host")]
-        return {
-            state.record.metadata[NAME]: unknown if state.is_unexplained else holders
-            for state, holders in self._listed()
-        }
+        states = self._listed()
+        return holders_by_name(
+            (state.record.metadata[NAME], [UNKNOWN_HOLDER] if state.is_unexplained else holders)
+            for state, holders in zip(states, self._attacher.all_holders(states), strict=True)
+        )
 
     def map(self, volume: Volume, host: Host) -> None:
         self._attacher.map(volume.id, host)
@@ -187,10 +206,10 @@ class CinderBackend(Backend[CinderSettings]):
         return replace(access, locator=replace(access.locator, keep=state.record.came_with_data))
 
     def unmap(self, volume: Volume, host: Host) -> None:
-        with suppress(AbsentError):
-            self._attacher.unmap(volume.id, host)
-        if self._mapped.get(volume.id) == host.id:
-            self._mapped.pop(volume.id, None)
+        self._unmap(volume, host, is_off=False)
+
+    def unmap_stopped(self, volume: Volume, host: Host) -> None:
+        self._unmap(volume, host, is_off=True)
 
     # Machines
 
@@ -214,6 +233,8 @@ class CinderBackend(Backend[CinderSettings]):
             for record in self._volumes.all()
             if record.status.startswith("error")
         ]
+        if self._cloud.complaint:
+            findings.append(Finding("warning", subject, self._cloud.complaint, "correct or remove that"))
         if not self.can_fence:
             message = "a detach is not trusted as a fence, so a dead node keeps its volumes until proven off"
             remedy = (
@@ -226,6 +247,12 @@ class CinderBackend(Backend[CinderSettings]):
             findings.append(Finding("warning", subject, message, remedy))
         return findings
 
+    def _unmap(self, volume: Volume, host: Host, *, is_off: bool) -> None:
+        with suppress(AbsentError), only_time_outs_hang():
+            self._attacher.unmap(volume.id, host, is_off=is_off)
+        if self._mapped.get(volume.id) == host.id:
+            self._mapped.pop(volume.id, None)
+
     def _holders(self, state: State) -> list[Holder]:
         if state.is_unexplained:  # Its two reads may have straddled a change.
             state = self._cinder.state(state.record.id)
@@ -233,16 +260,30 @@ class CinderBackend(Backend[CinderSettings]):
             raise state.unexplained()
         return self._attacher.holders(state)
 
-    def _locator(self, state: State, holders: list[Holder], host: Host) -> Locator | None:
-        holds = any(holder.id == host.id for holder in holders)
+    def _locator(self, state: State, host: Host) -> Locator | None:
+        holds = state.held_by(host) or any(each.id == host.id for each in self._attacher.holders(state))
         return self._attacher.locator(state, host) if holds else None
 
-    def _listed(self) -> list[tuple[State, list[Holder]]]:
+    def _states(self, ids: set[str], ours: set[str]) -> Iterator[State]:
+        """One volume that cannot be read must not stop a host's others, so it is looked up in the lists."""
+        listed = cache(lambda: {state.record.id: state for state in self._listed()})
+        for id in sorted(ids):
+            try:
+                state = self._cinder.state(id)
+                yield self._cinder.state(id) if state.is_unexplained else state
+            except AbsentError:
+                continue
+            except (RefusedError, UnreachableError):
+                if id in listed():
+                    yield listed()[id]
+                elif id in ours:
+                    raise
+
+    def _listed(self) -> list[State]:
         by_volume: dict[str, list[Attachment]] = {}
         for attachment in self._cinder.attachments():
             by_volume.setdefault(attachment.volume_id, []).append(attachment)
-        states = [State.of(record, by_volume.get(record.id, [])) for record in self._volumes.all()]
-        return list(zip(states, self._attacher.holders_of(states), strict=True))
+        return [State.of(record, by_volume.get(record.id, [])) for record in self._volumes.search({})]
 
     def _zone(self, new: NewVolume) -> str | None:
         chosen = new.parameters.get("availability")

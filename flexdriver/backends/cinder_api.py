@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct, defstruct
 
 from flexdriver.backends.base import Holder
@@ -28,11 +29,13 @@ ALIAS = "flexdriver:alias:"
 SOURCE = "flexdriver:volume"
 SERVER = "flexdriver:server:"
 ATTACHMENT = "flexdriver:attachment:"
+HOST = "flexdriver:host:"
 
 Kind = Literal["volume", "snapshot"]
 T = TypeVar("T")
 
 _HELD = ("reserved", "attaching", "in-use", "detaching")
+_UNREADABLE = "error (its record cannot be understood)"
 
 
 class Connection(Struct):
@@ -59,9 +62,26 @@ class Connection(Struct):
 class Attachment(Struct):
     id: str
     volume_id: str
-    status: str
+    status: str | None = None
     instance: str | None = None
-    connection_info: Connection | None = None
+    connection_info: Any = None
+    """Each of Cinder's drivers has a form of its own, so it is read only where it is needed."""
+
+    def __repr__(self) -> str:
+        return f"Attachment({self.id})"
+
+    @property
+    def connection(self) -> Connection | None:
+        info = self.connection_info
+        if not (isinstance(info, dict) and info.get("driver_volume_type")):
+            return None
+        if info["driver_volume_type"] != "iscsi":
+            return Connection(str(info["driver_volume_type"]))
+        try:
+            given = {key: value for key, value in info.items() if value is not None}
+            return msgspec.convert(given, Connection, strict=False)
+        except msgspec.ValidationError as error:
+            return Connection(f"a form of iSCSI that cannot be understood ({error})")
 
 
 class _Finished(Struct):
@@ -83,6 +103,10 @@ class Record(Struct):
     source_volid: str | None = None
     snapshot_id: str | None = None
     attachments: list[_Finished] = []
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.metadata
 
     @property
     def came_with_data(self) -> bool:
@@ -115,8 +139,8 @@ class State(Struct):
 
     @property
     def is_unexplained(self) -> bool:
-        """Its status says that it is held, and no attachment says by whom."""
-        return self.record.status in _HELD and not self.attachments
+        """By its status it may be held, and no attachment says by whom."""
+        return self.record.status in (*_HELD, _UNREADABLE) and not self.attachments
 
     def unexplained(self) -> BusyError:
         return BusyError(
@@ -150,6 +174,10 @@ def server_holder(record: Record, server: str) -> Holder:
 def refuse_others(record: Record, holders: list[Holder], host: Holder) -> None:
     if others := [holder.name for holder in holders if holder.id != host.id]:
         raise RefusedError(f"the volume {record.label} is attached to {', '.join(others)}; detach it first")
+
+
+class _Row(Struct):
+    id: str
 
 
 class _Fault(Struct):
@@ -214,15 +242,21 @@ class Cinder:
 
     def search(self, kind: Kind, tags: dict[str, str]) -> list[Record]:
         """Return those with these tags that are not being deleted."""
-        found = self._pages(f"{kind}s", Record, metadata=json.dumps(tags))
+        rows = self._pages(f"{kind}s", metadata=json.dumps(tags))
         # Cinder's database may compare without regard to case.
-        return [each for each in found if tags.items() <= each.metadata.items() and each.status != "deleting"]
+        found = [_record(row) for row in rows if tags.items() <= (row.get("metadata") or {}).items()]
+        return [each for each in found if each.status != "deleting"]
 
     def named(self, name: str) -> list[Record]:
-        return [each for each in self._pages("volumes", Record, name=name) if each.name == name]
+        return [_record(row) for row in self._pages("volumes", name=name) if row.get("name") == name]
 
-    def attachments(self) -> list[Attachment]:
-        return self._pages("attachments", Attachment)
+    def attachments(self, **filters: str) -> list[Attachment]:
+        """One that cannot be understood is left out. Its volume's record still shows that it is held."""
+        found = []
+        for row in self._pages("attachments", **filters):
+            with suppress(msgspec.ValidationError):
+                found.append(msgspec.convert(row, Attachment))
+        return found
 
     def state(self, volume_id: str) -> State:
         reply = self.http.request("GET", "attachments/detail", params={"volume_id": volume_id})
@@ -251,18 +285,27 @@ class Cinder:
                 return message.user_message
         return "Cinder gives no reason; its administrator finds one in the log of cinder-volume."
 
-    def _pages(self, collection: str, kind: Any, **query: str) -> list[Any]:
+    def _pages(self, collection: str, **query: str) -> list[dict[str, Any]]:
         """Page by marker: links may name an inner address, and lists of attachments have none."""
-        found: dict[str, Any] = {}
+        found: dict[str, dict[str, Any]] = {}
         while True:
             reply = self.http.request("GET", f"{collection}/detail", params=query)
             if "marker" in query and reply.status in (400, 404):
                 raise BusyError(f"Cinder's list of {collection} changed while it was read; try again")
-            page = field(reply, collection, list[kind])
-            if page and page[-1].id in found:
+            page = field(reply, collection, list[dict[str, Any]])
+            ids = [each.id for each in field(reply, collection, list[_Row])]
+            if ids and ids[-1] in found:
                 raise UnreachableError(f"{reply.origin} with the same page twice")
-            found |= {each.id: each for each in page}
+            found |= zip(ids, page, strict=True)
             has_next = collection == "attachments" or reply.json(dict[str, Any]).get(f"{collection}_links")
             if not (page and has_next):
                 return list(found.values())
-            query["marker"] = page[-1].id
+            query["marker"] = ids[-1]
+
+
+def _record(row: dict[str, Any]) -> Record:
+    """One that cannot be understood is neither absent nor a reason to fail the list."""
+    try:
+        return msgspec.convert(row, Record, strict=False)
+    except msgspec.ValidationError:
+        return Record(row["id"], _UNREADABLE, 0, row.get("metadata") or {}, datetime.min)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from flexdriver.backends.base import Access, Holder, Host, Node
 from flexdriver.backends.cinder_api import (
     ATTACHMENT,
+    HOST,
     Attachment,
     Cinder,
     Connection,
@@ -19,8 +20,10 @@ from flexdriver.backends.cinder_api import (
     checked,
     field,
     polls,
+    reason,
     refuse_others,
 )
+from flexdriver.backends.cinder_records import Records
 from flexdriver.backends.http import path
 from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnsupportedError
 from flexdriver.locator import Chap, Locator
@@ -29,11 +32,15 @@ from flexdriver.units import GIB
 
 ABANDONED_AFTER = 10.0
 """Seconds that a reservation may go without its tag before it is taken for a killed call's."""
+_INDEX_LASTS = 120
 
 
 class IscsiAttacher:
-    def __init__(self, cinder: Cinder, wait: float, detach_wait: float) -> None:
+    def __init__(self, cinder: Cinder, volumes: Records, wait: float, detach_wait: float) -> None:
         self._cinder = cinder
+        self._volumes = volumes
+        self._index: dict[str, set[str]] = {}
+        self._indexed = float("-inf")
         self._wait = wait
         self._detach_wait = detach_wait
 
@@ -43,19 +50,38 @@ class IscsiAttacher:
     def holders(self, state: State) -> list[Holder]:
         return state.holders()
 
-    def holders_of(self, states: list[State]) -> list[list[Holder]]:
+    def all_holders(self, states: list[State]) -> list[list[Holder]]:
+        self._make_index([state.record for state in states])
         return [state.holders() for state in states]
+
+    def tag_for(self, host: Host) -> dict[str, str]:
+        """Cinder filters by whole keys only, so the attachments' tags cannot find a host's volumes."""
+        return {HOST + digest(host.id, 16): host.id}
+
+    def volume_ids(self, host: Host) -> set[str]:
+        """Release 1.0 set no tag for the host. Its attachments are known from the latest list of all."""
+        if time.monotonic() - self._indexed > _INDEX_LASTS:
+            self._make_index(self._volumes.search({}))
+        return set(self._index.get(host.id, ()))
 
     def locator(self, state: State, host: Host) -> Locator | None:
         for attachment in state.held_by(host):
-            if connection := _connection(attachment):
+            connection = attachment.connection
+            if not connection and attachment.status == "attached":  # Only the volume's record shows it.
+                listed = {each.id: each for each in self._cinder.attachments(volume_id=state.record.id)}
+                if attachment.id not in listed:
+                    raise BusyError(
+                        f"Cinder's list of attachments lacks that of {state.record.label}; try again"
+                    )
+                connection = listed[attachment.id].connection
+            if connection:
                 with suppress(UnsupportedError):
                     return _access(state.record, connection).locator
         return None
 
     def access(self, state: State, host: Host) -> Access:
         for attachment in state.held_by(host):
-            if attachment.status == "attached" and (connection := _connection(attachment)):
+            if attachment.status == "attached" and (connection := attachment.connection):
                 _check_initiator(state.record, attachment, host)
                 return _access(state.record, connection)
         raise BusyError(f"the volume {state.record.label} is {state.record.status}; try again")
@@ -69,11 +95,11 @@ class IscsiAttacher:
         state, attachment = self._reserve(volume_id, host)
         record = state.record
         target = path("attachments", attachment.id)
-        if not _connection(attachment):
+        if not attachment.connection:
             body = {"attachment": {"connector": _connector(host)}}
             attachment = field(self._cinder.http.request("PUT", target, json=body), "attachment", Attachment)
         try:
-            _access(record, attachment.connection_info or Connection())
+            _access(record, attachment.connection or Connection())
         except UnsupportedError:
             self.unmap(volume_id, host)
             raise
@@ -85,7 +111,7 @@ class IscsiAttacher:
                 return
         raise BusyError(f"Cinder does not list {record.label} as attached to {host.name} yet; try again")
 
-    def unmap(self, volume_id: str, host: Host) -> None:
+    def unmap(self, volume_id: str, host: Host, *, is_off: bool = False) -> None:
         deleted: set[str] = set()
         for _ in polls(self._detach_wait):
             state = self._cinder.state(volume_id)
@@ -95,7 +121,7 @@ class IscsiAttacher:
                 deleted |= held
                 state = self._cinder.state(volume_id)
             if not (state.held_by(host) or state.is_unexplained):
-                self._untag(state.record, deleted)
+                self._untag(state.record, {ATTACHMENT + id for id in deleted} | set(self.tag_for(host)))
                 return
         if state.is_unexplained:
             raise state.unexplained()
@@ -108,7 +134,11 @@ class IscsiAttacher:
         raise UnsupportedError("Cinder cannot stop a machine that is no Nova server")
 
     def check(self) -> None:
-        self._cinder.attachments()
+        field(
+            self._cinder.http.request("GET", "attachments/detail", params={"limit": 1}),
+            "attachments",
+            list[object],
+        )
 
     def _reserve(self, volume_id: str, host: Host) -> tuple[State, Attachment]:
         """Return the host's attachment, tagged."""
@@ -131,18 +161,32 @@ class IscsiAttacher:
             if not (state.attachments or state.is_unexplained):
                 body = {"attachment": {"volume_uuid": volume_id}}
                 reply = self._cinder.http.request("POST", "attachments", json=body)
+                if reply.status == 400 and "instance_uuid" in reason(reply):
+                    raise UnsupportedError(
+                        'this Cinder attaches only to Nova servers; attach = "iscsi" needs Cinder 17.4 '
+                        f"(Victoria), or 18.1 (Wallaby) or later. It said: {reason(reply)}"
+                    )
                 attachment = field(reply, "attachment", Attachment)
-                self._cinder.tag(volume_id, {ATTACHMENT + attachment.id: _owner(host)})
-                self._untag(record, set(record.tagged(ATTACHMENT)))  # Left by a detach by hand.
+                tags = {ATTACHMENT + attachment.id: _owner(host)} | self.tag_for(host)
+                self._cinder.tag(volume_id, tags)
+                earlier = {key for key in record.metadata if key.startswith((ATTACHMENT, HOST))}
+                self._untag(record, earlier - set(tags))  # Left by a detach by hand.
                 return state, attachment
         if state.is_unexplained:
             raise state.unexplained()
         raise BusyError(f"the volume {record.label} is still {record.status}; try again")
 
-    def _untag(self, record: Record, gone: set[str]) -> None:
-        for id in gone:
+    def _untag(self, record: Record, keys: set[str]) -> None:
+        for key in keys & set(record.metadata):
             with suppress(DriverError):  # A tag without its attachment means nothing.
-                self._cinder.untag(record.id, ATTACHMENT + id)
+                self._cinder.untag(record.id, key)
+
+    def _make_index(self, records: list[Record]) -> None:
+        index: dict[str, set[str]] = {}
+        for record in records:
+            for owner in record.tagged(ATTACHMENT).values():
+                index.setdefault(owner.partition(" ")[0], set()).add(record.id)
+        self._index, self._indexed = index, time.monotonic()
 
 
 def _owner(host: Host) -> str:
@@ -166,11 +210,6 @@ def _connector(host: Host) -> dict[str, str | bool]:
         "os_type": "linux",
         "multipath": True,
     }
-
-
-def _connection(attachment: Attachment) -> Connection | None:
-    connection = attachment.connection_info
-    return connection if connection and connection.driver_volume_type else None
 
 
 def _access(record: Record, connection: Connection) -> Access:

@@ -1,7 +1,7 @@
 """Cinder volumes on Nova servers. Only a detach that Nova has finished counts as one."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -24,15 +24,20 @@ from flexdriver.backends.cinder_api import (
 )
 from flexdriver.backends.http import Http, Reply, path
 from flexdriver.backends.openstack_login import OpenStack
-from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    InputError,
+    MayStillRunError,
+    RefusedError,
+    StillAttachedError,
+    UnreachableError,
+)
 from flexdriver.locator import Locator
 from flexdriver.units import GIB
 
 _SHUT_DOWN = 4  # Nova's power state.
-_HYPERVISOR_DOWN = (
-    "If its hypervisor is down, Nova can neither detach from the server nor stop it: an administrator must "
-    "power the hypervisor off, force its compute service down and evacuate the server"
-)
 
 
 class _Server(Struct, rename={"task": "OS-EXT-STS:task_state", "power": "OS-EXT-STS:power_state"}):
@@ -54,6 +59,20 @@ class _Named(Struct):
 
 class _Disk(Struct, rename="camel"):
     volume_id: str
+
+
+class _Event(Struct):
+    event: str
+    result: str | None = None
+
+
+_DESTROYED = _Event("compute_terminate_instance", "Success")
+
+
+class _Action(Struct):
+    action: str
+    request_id: str
+    events: list[_Event] = []
 
 
 class NovaAttacher:
@@ -89,18 +108,36 @@ class NovaAttacher:
         return Host(found[0].id, node.name, node)
 
     def holders(self, state: State) -> list[Holder]:
-        return self.holders_of([state])[0]
+        return self._holders(state, self._disks, self._is_harmless)
 
-    def holders_of(self, states: list[State]) -> list[list[Holder]]:
-        """Cinder's records can be edited by hand, so Nova is asked about the servers that we attached to."""
-        disks_of, found = cache(self._disks), []
-        for state in states:
-            holders = state.holders()
-            for server in state.record.tagged(SERVER).keys() - {holder.id for holder in holders}:
-                if state.record.id in (disks_of(server) or ()):
-                    holders.append(server_holder(state.record, server))
-            found.append(holders)
-        return found
+    def all_holders(self, states: list[State]) -> list[list[Holder]]:
+        """Each server is asked about once. One that Nova cannot tell about stays the holder of its own."""
+        ids = [state.record.id for state in states]
+
+        @cache
+        def disks_of(server: str) -> list[str] | None:
+            try:
+                return self._disks(server)
+            except (RefusedError, UnreachableError):
+                return ids
+
+        @cache
+        def is_harmless(server: str) -> bool:
+            with suppress(RefusedError, UnreachableError):
+                return self._is_harmless(server)
+            return False
+
+        return [self._holders(state, disks_of, is_harmless) for state in states]
+
+    def tag_for(self, host: Host) -> dict[str, str]:
+        return {SERVER + host.id: host.name}
+
+    def volume_ids(self, host: Host) -> set[str]:
+        """Return what either Nova or Cinder has on the server."""
+        attached = self._cinder.attachments(instance_id=host.id)
+        return {each.volume_id for each in attached if each.instance == host.id} | set(
+            self._disks(host.id) or ()
+        )
 
     def locator(self, state: State, host: Host) -> Locator | None:
         return Locator("virtio", state.record.id, state.record.size * GIB)
@@ -117,10 +154,12 @@ class NovaAttacher:
             holders = self.holders(state)
             refuse_others(state.record, holders, host)
             if _is_attached(state, host) and volume_id in (self._disks(host.id) or ()):
-                # Nova has just said that these lack it: they were deleted, or it was detached by hand.
+                # Nova has just said that these lack it.
                 for earlier in state.record.tagged(SERVER).keys() - {host.id}:
                     self._forget(state.record, earlier)
                 return
+            if holders and self._disks(host.id) is None:
+                raise RefusedError(f"Nova no longer has the server {host.id}, which {host.name} names")
             if holders or state.is_unexplained:
                 continue
             if not asked:
@@ -137,28 +176,35 @@ class NovaAttacher:
             f"{host.name} within {self._wait:g} s; try again, or detach it and attach it anew"
         )
 
-    def unmap(self, volume_id: str, host: Host) -> None:
-        refusal, ever_in_nova = "", False
+    def unmap(self, volume_id: str, host: Host, *, is_off: bool = False) -> None:
+        refusal, ever_in_nova, under_way = "", False, False
         for _ in polls(self._detach_wait):
             state = self._cinder.state(volume_id)
             disks = self._disks(host.id)
             in_nova = volume_id in (disks or ())
             ever_in_nova |= in_nova
+            if (
+                disks is None
+                and _may_have_connected(state, host)
+                and not (is_off or self._is_harmless(host.id))
+            ):
+                raise _may_still_run(state, host)
             if not (in_nova or state.held_by(host) or state.is_unexplained):
                 self._forget(state.record, host.id)
                 return
+            under_way |= state.record.status == "detaching"
             if in_nova and state.held_by(host) and state.record.status not in ("attaching", "detaching"):
                 refusal = self._ask_to_detach(state.record, host)
+                under_way = not refusal
         if state.is_unexplained:
             raise state.unexplained()
         if ever_in_nova:
-            raise self._stuck(state, host, refusal)
-        self._delete_leftovers(state, host, server_exists=disks is not None)
+            raise self._stuck(state, host, refusal, under_way=under_way)
+        self._delete_leftovers(state, host)
 
     def is_off(self, host: Host) -> bool:
-        """A server that Nova has lost may run on, on a hypervisor that was cut off when it was deleted."""
         server = self._server(host)
-        return bool(server and server.is_off)
+        return server.is_off if server else self._has_ended(host.id)
 
     def power_off(self, host: Host) -> None:
         """Nova asks the guest first, and cuts the power after its shutdown_timeout."""
@@ -172,6 +218,39 @@ class NovaAttacher:
     def check(self) -> None:
         field(self._nova.request("GET", "servers", params={"limit": 1}), "servers", list[_Named])
 
+    def _holders(
+        self, state: State, disks_of: Callable[[str], list[str] | None], is_harmless: Callable[[str], bool]
+    ) -> list[Holder]:
+        """Cinder's records can change while a guest writes, so Nova is asked about each tagged server."""
+        holders = state.holders()
+        for server in sorted(state.record.tagged(SERVER).keys() - {holder.id for holder in holders}):
+            disks = disks_of(server)
+            if disks is None and is_harmless(server):
+                self._forget(state.record, server)  # The proof goes when Nova's records are archived.
+            elif disks is None or state.record.id in disks:
+                holders.append(server_holder(state.record, server))
+        return holders
+
+    def _is_harmless(self, lost_server: str) -> bool:
+        return self._cinder_fences or self._has_ended(lost_server)
+
+    def _has_ended(self, server: str) -> bool:
+        """Say whether its hypervisor destroyed a server that Nova no longer has.
+
+        While a compute service is down, Nova deletes a server from its records alone, and frees its volumes
+        in Cinder. The guest may run on. Only the action log, which outlives the server, tells the two apart.
+        """
+        log = path("servers", server, "os-instance-actions")
+        reply = self._nova.request("GET", log)
+        if is_absent(reply) or reply.status == 403:
+            return False
+        for action in field(reply, "instanceActions", list[_Action]):
+            if action.action == "delete":
+                reply = self._nova.request("GET", f"{log}/{path(action.request_id)}")
+                if reply.status != 403 and _DESTROYED in field(reply, "instanceAction", _Action).events:
+                    return True
+        return False
+
     def _server(self, host: Host) -> _Server | None:
         reply = self._nova.request("GET", path("servers", host.id))
         return None if is_absent(reply) else field(reply, "server", _Server)
@@ -184,7 +263,7 @@ class NovaAttacher:
         return [disk.volume_id for disk in field(reply, "volumeAttachments", list[_Disk])]
 
     def _ask_to_attach(self, record: Record, host: Host) -> bool:
-        self._cinder.tag(record.id, {SERVER + host.id: host.name})
+        self._cinder.tag(record.id, self.tag_for(host))
         target = path("servers", host.id, "os-volume_attachments")
         body = {"volumeAttachment": {"volumeId": record.id}}
         reply = self._nova.request("POST", target, json=body, repeatable=True)
@@ -202,17 +281,19 @@ class NovaAttacher:
         """Return Nova's reason if it declines for now."""
         target = path("servers", host.id, "os-volume_attachments", record.id)
         reply = self._nova.request("DELETE", target, repeatable=True)
-        if reply.status == 400 or is_absent(reply):
+        if reply.status == 400 or is_absent(reply) or (reply.status == 409 and "task_state" in reason(reply)):
             return reason(reply)
         if reply.status == 409:
             said = f"Nova cannot detach {record.label} from {host.name}: {reason(reply)}"
             raise BusyError(
-                f"{said} {_HYPERVISOR_DOWN}" if "unavailable" in said else _with_unlock(said, host)
+                f"{said} {_if_hypervisor_is_down(record)}"
+                if "unavailable" in said
+                else _with_unlock(said, host)
             )
         checked(reply)
         return ""
 
-    def _stuck(self, state: State, host: Host, refusal: str) -> DriverError:
+    def _stuck(self, state: State, host: Host, refusal: str, *, under_way: bool) -> DriverError:
         record = state.record
         if not state.held_by(host):
             return RefusedError(
@@ -221,23 +302,21 @@ class NovaAttacher:
                 f"`openstack volume set --state in-use --attached {record.id}`, then run "
                 f"`openstack server remove volume {host.id} {record.id}`"
             )
-        if refusal:
-            return BusyError(f"Nova will not detach {record.label} from {host.name}: {refusal}")
-        return BusyError(
+        if not under_way:
+            why = refusal.rstrip(".") or f"it is {record.status}"
+            return BusyError(
+                f"Nova will not detach {record.label} from {host.name} yet: {why}. "
+                f"{_if_hypervisor_is_down(record)}"
+            )
+        return StillAttachedError(
             f"Nova has not detached {record.label} from {host.name} within {self._detach_wait:g} s; it is "
             f"{record.status}. A hung guest never lets go of a disk: `openstack server stop {host.id}` "
-            f"frees it. {_HYPERVISOR_DOWN}"
+            f"frees it. {_if_hypervisor_is_down(record, detaching=True)}"
         )
 
-    def _delete_leftovers(self, state: State, host: Host, *, server_exists: bool) -> None:
+    def _delete_leftovers(self, state: State, host: Host) -> None:
         """Remove attachments that Nova has disowned for a whole detach_timeout."""
         for attachment in state.held_by(host):
-            if not (server_exists or self._cinder_fences or attachment.status == "reserved"):
-                raise RefusedError(
-                    f"the volume {state.record.label} is attached to {host.name}, a server that Nova does "
-                    "not know, so nothing proves that it has stopped. Once that is certain, run "
-                    f"`openstack volume attachment delete {attachment.id}`"
-                )
             self._cinder.remove("attachments", attachment.id)
         if self._cinder.state(state.record.id).held_by(host):
             raise BusyError(f"Cinder still lists {state.record.label} on {host.name}; try again")
@@ -252,6 +331,33 @@ class NovaAttacher:
 def _is_attached(state: State, host: Host) -> bool:
     finished = any(each.status == "attached" for each in state.held_by(host))
     return finished and state.record.status not in ("attaching", "detaching")
+
+
+def _may_have_connected(state: State, host: Host) -> bool:
+    if attachments := state.held_by(host):
+        return any(each.status != "reserved" for each in attachments)
+    return host.id in state.record.tagged(SERVER)
+
+
+def _may_still_run(state: State, host: Host) -> DriverError:
+    record = state.record
+    steps = [f"`openstack volume attachment delete {each.id}`" for each in state.held_by(host)]
+    if host.id in record.tagged(SERVER):
+        steps.append(f"`openstack volume unset --property {SERVER}{host.id} {record.id}`")
+    return MayStillRunError(
+        f"the volume {record.label} was attached to {host.name}, a server that Nova no longer has, and "
+        "nothing proves that it has stopped. Once that is certain, run "
+        f"`flexdriver fence {host.name} --confirm-off`, or without Kubernetes {' and '.join(steps)}"
+    )
+
+
+def _if_hypervisor_is_down(record: Record, *, detaching: bool = False) -> str:
+    # For a minute Nova takes detaches that nobody carries out, and evacuation needs a volume that is in-use.
+    reset = f"run `openstack volume set --state in-use {record.id}`, " if detaching else ""
+    return (
+        "If its hypervisor is down, Nova can neither detach from the server nor stop it: an administrator "
+        f"must power the hypervisor off, {reset}force its compute service down and evacuate the server"
+    )
 
 
 def _attach_error(reply: Reply, record: Record, host: Host) -> DriverError:

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from flexdriver.backends.base import Context
 from flexdriver.backends.cinder_api import INSTALLATION, NAME, Cinder, Kind, Record, field, polls
+from flexdriver.backends.cloud import Seen
 from flexdriver.errors import AbsentError, BusyError, RefusedError, UnreachableError
 from flexdriver.files import file_for, locked
 
@@ -31,10 +33,12 @@ class Records:
         self._wait = wait
         self._settle = settle
         self._unanswered: dict[str, float] = {}
+        self._seen = Seen(self._present)
 
     def search(self, tags: dict[str, str]) -> list[Record]:
         """Return the oldest first."""
-        found = self._cinder.search(self._kind, self._tags | tags)
+        wanted = self._tags | tags
+        found = self._seen.complete(self._cinder.search(self._kind, wanted), wanted)
         return sorted(
             (each for each in found if NAME in each.metadata), key=lambda it: (it.created_at, it.id)
         )
@@ -45,8 +49,11 @@ class Records:
     def find(self, name: str) -> Record | None:
         return next(iter(self._namesakes(name)), None)
 
+    def is_ours(self, record: Record) -> bool:
+        return self._tags.items() <= record.metadata.items()
+
     def own(self, record: Record) -> Record:
-        if record.metadata.get(INSTALLATION) != self._tags[INSTALLATION]:
+        if not self.is_ours(record):
             raise RefusedError(f"the {self._kind} {record.label} does not belong to this installation")
         return record
 
@@ -77,6 +84,12 @@ class Records:
             if record.status not in _UNFINISHED:
                 return record
         raise self._still_busy(record)
+
+    def _present(self, id: str) -> Record | None:
+        with suppress(AbsentError):
+            record = self._cinder.get(self._kind, id)
+            return None if record.status == "deleting" else record
+        return None
 
     def _namesakes(self, name: str) -> list[Record]:
         found = self.search({NAME: name})

@@ -19,6 +19,7 @@ from flexdriver.errors import (
     BusyError,
     DisputedError,
     DriverError,
+    MayStillRunError,
     RefusedError,
     StillAttachedError,
     UnreachableError,
@@ -233,7 +234,7 @@ class Attacher:
             self.in_flight.end(node, token)
             raise
         try:
-            (self.storage.map if change == "map" else self.storage.unmap)(volume, host)
+            (self.storage.map if change == "map" else self._ask_to_unmap)(volume, host)
         except UnreachableError:
             if not self._has_happened(change, volume, host):
                 self.in_flight.lose(request, node, token)
@@ -248,6 +249,14 @@ class Attacher:
             self.census.void(volume.name)
         self.in_flight.end(node, token)
         return self._holders_if_any(volume, node)
+
+    def _ask_to_unmap(self, volume: Volume, host: Host) -> None:
+        try:
+            self.storage.unmap(volume, host)
+        except MayStillRunError:
+            if not self.site.is_off(self.backend, host):
+                raise
+            self.backend.unmap_stopped(volume, host)
 
     def _has_happened(self, change: Change, volume: Volume, host: Host) -> bool:
         with suppress(DriverError):

@@ -52,11 +52,10 @@ def test_naming_a_disk_does_not_search_the_volumes_table(tmp_path):
 def test_nova_is_asked_once_about_a_server_that_was_deleted_with_its_volumes_attached(tmp_path):
     with crowd_of("cinder, Nova", tmp_path, hosts=1) as crowd:
         cloud, backend = crowd.server, crowd.new_controller().backend
-        for attachment in list(cloud.cinder.attachments.values()):
-            cloud.cinder.drop(attachment)
-        cloud.servers.clear()
+        for server in list(cloud.servers.values()):
+            cloud.delete_server(server)
         assert not any(backend.all_holders().values())
-        assert cloud.count("/compute") == 1
+        assert (cloud.count("os-volume_attachments"), cloud.count("/compute")) == (1, 3)
 
         host = backend.host(Node("new", provider_id=cloud.add_server("new").provider_id))
         for volume in backend.volumes():

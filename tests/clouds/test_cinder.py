@@ -12,6 +12,7 @@ import pytest
 
 from flexdriver.backends.base import NewVolume
 from flexdriver.backends.cinder import CinderBackend
+from flexdriver.backends.cinder_api import INSTALLATION, NAME
 from flexdriver.backends.cloud import ZONE_LABEL
 from flexdriver.errors import (
     AbsentError,
@@ -25,8 +26,9 @@ from flexdriver.errors import (
 from flexdriver.units import GIB
 from tests.backends.conformance import Conformance, Rig, options
 from tests.clouds.cinder_rig import BRIEFLY, CinderRig, hurry, outage
+from tests.clouds.public_clouds import failing, unlisted
 from tests.standins.cinder import fault
-from tests.standins.openstack import PASSWORD, SECRET, OpenStack
+from tests.standins.openstack import PASSWORD, PROJECT, SECRET, OpenStack
 from tests.standins.server import drop_after, drop_before, echo, html, status, truncate
 
 TAGS = {"flexdriver:installation": "one", "flexdriver:name": "pv-a"}
@@ -49,12 +51,44 @@ class TestConformance(Conformance):
         ids=["nova", "iscsi", "iscsi-fencing"],
     )
     def rig(self, lab, request):
+        cinder = lab.cinder
+
+        def crowd(count):
+            cinder.page_size = 1000
+            for installation in ["one", "two"] * count:
+                name = f"more-{len(cinder.volumes)}"
+                volume = cinder.add(name, metadata={INSTALLATION: installation, NAME: name})
+                cinder.set_status(cinder.reserve(volume["id"], lab.server_b.id), "attached")
+
+        def unreadable(volume):
+            lab.cloud.fail(status(500), when=f"GET /volume/v3/{PROJECT}/volumes/{volume.id}", times=math.inf)
+
+        def copied(volume):
+            cinder.add(
+                "copy", metadata=dict(cinder.volumes[volume.id]["metadata"]), created_at="2001-01-01T00:00:00"
+            )
+
         return Rig(
             lambda installation: lab.open(installation, **request.param),
             lab.a,
             lab.b,
             outage=lambda: outage(lab.cloud),
             foreign=lambda: lab.cinder.add("legacy")["name"],
+            clutter=lambda: cinder.clutter(lab.server_a.id),
+            spoilers=[
+                lambda volume: cinder.volumes[volume.id].update(status="error_extending"),
+                lambda volume: cinder.volumes[volume.id].update(size=None),
+                copied,
+                unreadable,
+            ],
+            gaps=[
+                lambda volume: unlisted(cinder, *(each["id"] for each in cinder.attachments_of(volume.id))),
+                lambda _: failing(
+                    lab.cloud, status(404, fault(404, "marker").body), lambda asked: "marker" in asked.query
+                ),
+            ],
+            crowd=crowd,
+            traffic=lab.cloud.traffic,
         )
 
 
@@ -151,7 +185,8 @@ def test_tls_trusts_only_the_named_issuer(tmp_path):
 
 
 def test_the_vendors_library_is_needed_only_to_log_in(lab, monkeypatch):
-    script = "import sys, flexdriver.backends.cinder; sys.exit('keystoneauth1' in sys.modules)"
+    script = "import sys, flexdriver.backends.cinder as _; "
+    script += "sys.exit(any(name in sys.modules for name in ('keystoneauth1', 'openstack')))"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
     monkeypatch.setitem(sys.modules, "keystoneauth1", None)
     with pytest.raises(InputError, match=r"pip install 'flexdriver\[openstack\]'"):
@@ -193,6 +228,16 @@ def test_lists_are_read_to_their_last_page(lab):
     names = {lab.attached(f"pv-{number}")[0].name for number in range(7)}
     assert {each.name for each in lab.backend.volumes()} == names
     assert set(lab.backend.held_by(lab.backend.host(lab.a))) == names
+
+
+def test_a_list_that_lags_loses_no_volume_that_was_seen(lab):
+    volume, host = lab.attached()
+    with unlisted(lab.cinder, volume.id):
+        assert lab.backend.find("pv-a") == volume
+        assert lab.backend.all_holders()["pv-a"]
+        assert list(lab.open().held_by(host)) == ["pv-a"]
+    del lab.cinder.volumes[volume.id]
+    assert lab.backend.volumes() == []
 
 
 def test_a_page_whose_marker_was_deleted_is_no_short_list(lab):
@@ -346,6 +391,21 @@ def test_zones(lab):
     west = lab.create(topology={ZONE_LABEL: "west"})
     assert west.topology == lab.create("clone", source=west).topology == {ZONE_LABEL: "west"}
     assert lab.backend.check() == []
+
+
+@pytest.mark.parametrize(("across", "zone"), [(False, "east"), (True, "west")])
+def test_a_copy_goes_to_the_pods_zone_only_where_the_cloud_allows_it(lab, across, zone):
+    lab.cinder.zones, lab.cinder.copies_across_zones = ["east", "west"], across
+    lab.backend = lab.open(zones=True)
+    volume = lab.create()
+    for name, source in ("clone", volume), ("restored", lab.backend.create_snapshot(volume, "monday")):
+        assert lab.create(name, topology={ZONE_LABEL: "west"}, source=source).topology == {ZONE_LABEL: zone}
+
+
+def test_a_copy_does_not_leave_the_zone_that_its_class_names(lab):
+    lab.cinder.zones = ["east", "west"]
+    with pytest.raises(RefusedError, match="same availability zone"):
+        lab.create("clone", parameters={"availability": "west"}, source=lab.create())
 
 
 # Deleting, growing, adopting

@@ -12,11 +12,13 @@ from flexdriver.errors import (
     DriverError,
     InputError,
     RefusedError,
+    StillAttachedError,
     UnreachableError,
     UnsupportedError,
 )
 from tests.backends.conformance import options
 from tests.clouds.cinder_rig import BRIEFLY, CinderRig, hurry
+from tests.clouds.public_clouds import assert_not_hung
 from tests.standins.cinder import fault
 from tests.standins.openstack import OpenStack
 from tests.standins.server import drop_after, status
@@ -116,7 +118,7 @@ def test_a_lost_answer_from_nova_is_survived(lab, method):
 def test_a_hung_guest_keeps_its_volume_until_it_is_stopped(lab):
     volume, host = lab.attached()
     lab.server_a.hung = True
-    with pytest.raises(BusyError, match=f"hung guest.*openstack server stop {host.id}"):
+    with pytest.raises(StillAttachedError, match=f"hung guest.*openstack server stop {host.id}"):
         lab.attacher(**BRIEFLY).detach("pv-a", "node-a")
     assert (holders(lab, volume), lab.backend.is_off(host)) == (["node-a"], False)
     lab.cloud.paused = True
@@ -141,6 +143,37 @@ def test_a_dead_hypervisor_is_explained_and_nothing_is_forced(lab, noticed):
         lab.open(**BRIEFLY).unmap(volume, host)
     assert holders(lab, volume) == ["node-a"]
     assert lab.cloud.count("DELETE /volume") == 0
+
+
+def test_the_advice_for_a_detach_that_a_dead_hypervisor_never_got_lets_the_server_be_evacuated(lab):
+    volume, host = lab.attached()
+    lab.cloud.paused = True
+    for _ in range(2):
+        with pytest.raises(BusyError, match=f"`openstack volume set --state in-use {volume.id}`.*evacuate"):
+            lab.open(**BRIEFLY).unmap(volume, host)
+    assert not lab.cloud.evacuate(lab.server_a)
+    lab.cinder.volumes[volume.id]["status"] = "in-use"
+    assert lab.cloud.evacuate(lab.server_a)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ({"locked": True}, "unlock"),
+        ({"task": "migrating"}, "task_state migrating"),
+        ({"hypervisor_down": True}, "unavailable"),
+    ],
+)
+def test_a_detach_that_nova_turns_away_is_no_hung_detach(lab, trouble, message):
+    lab.attached()
+    vars(lab.server_a).update(trouble)
+    assert_not_hung(lab.open(**BRIEFLY), lab.a, message)
+
+
+def test_a_detach_that_waits_for_an_attach_is_no_hung_detach(lab):
+    volume, _ = lab.attached()
+    lab.cinder.volumes[volume.id]["status"] = "attaching"
+    assert_not_hung(lab.open(**BRIEFLY), lab.a, "it is attaching")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +256,86 @@ def test_a_server_that_nova_has_lost_is_not_proven_gone(lab):
     assert holders(lab, volume) == []
 
 
+def test_a_server_deleted_while_its_hypervisor_is_cut_off_stays_the_holder_until_proven_off(lab):
+    volume, host = lab.attached()
+    lab.server_a.hypervisor_down = True
+    lab.cloud.delete_server(lab.server_a)
+    attacher = lab.attacher()
+    with pytest.raises(RefusedError, match="attached to node-a"):
+        attacher.attach(options("pv-a"), "node-b")
+    with pytest.raises(
+        RefusedError, match=f"--confirm-off.*--property flexdriver:server:{host.id} {volume.id}"
+    ):
+        attacher.detach("pv-a", "node-a")
+    with pytest.raises(RefusedError, match="no longer has the server"):
+        lab.backend.map(volume, host)
+    assert (lab.backend.is_off(host), list(attacher.backend.held_by(host))) == (False, ["pv-a"])
+    assert [each.id for each in lab.backend.all_holders()["pv-a"]] == [host.id]
+    attacher.site.is_off = lambda backend, host: True
+    assert attacher.detach("pv-a", "node-a")
+    attacher.attach(options("pv-a"), "node-b")
+
+
+def test_a_deleted_server_holds_nothing_where_a_detach_in_cinder_fences(lab):
+    lab.attached()
+    lab.server_a.hypervisor_down = True
+    lab.cloud.delete_server(lab.server_a)
+    lab.attacher(detach_fences=True).attach(options("pv-a"), "node-b")
+
+
+def test_a_server_that_its_hypervisor_destroyed_holds_nothing_even_once_nova_forgets_that(lab):
+    volume, host = lab.attached()
+    lab.cloud.delete_server(lab.server_a)
+    assert lab.backend.is_off(host)
+    assert not lab.attacher().detach("pv-a", "node-a")
+    lab.cloud.deletions.clear()
+    assert holders(lab, volume) == []
+
+
+@pytest.mark.parametrize("result", [None, "Error"])
+def test_a_deletion_that_the_hypervisor_has_not_finished_proves_nothing(lab, result):
+    volume, host = lab.attached()
+    lab.cloud.delete_server(lab.server_a)
+    lab.cloud.deletions[host.id][0]["result"] = result
+    assert (holders(lab, volume), lab.backend.is_off(host)) == (["node-a"], False)
+
+
+def test_a_server_that_nova_cannot_read_leaves_other_volumes_holders_known(lab):
+    volume, host = lab.attached()
+    lab.create("pv-b")
+    lab.cinder.drop(*lab.cinder.attachments_of(volume.id))
+    lab.cloud.fail(status(500), when=f"/servers/{host.id}", times=math.inf)
+    assert {name: len(found) for name, found in lab.backend.all_holders().items()} == {"pv-a": 1, "pv-b": 0}
+
+
+@pytest.mark.parametrize("path", ["", "/"])
+def test_endpoints_without_a_version_are_discovered_one_by_one(lab, path):
+    lab.cloud.services = {"block-storage": f"volume{path}", "compute": f"compute{path}"}
+    lab.cloud.fail(status(500), when="GET /compute/ ")
+    volume = lab.create()
+    with pytest.raises(UnreachableError):
+        lab.backend.check()
+    lab.backend.map(volume, lab.backend.host(lab.a))
+    assert lab.server_a.disks == [volume.id]
+
+
 # Bare metal
+
+
+def test_a_cinder_that_attaches_only_to_servers_names_the_least_version(metal):
+    metal.cinder.needs_a_server = True
+    with pytest.raises(UnsupportedError, match=r"needs Cinder 17\.4.*18\.1"):
+        metal.attached()
+
+
+def test_a_host_holds_what_was_attached_without_its_tag_or_by_another_controller(metal):
+    volume, host = metal.attached()
+    tags = metal.cinder.volumes[volume.id]["metadata"]
+    del tags[next(key for key in tags if key.startswith("flexdriver:host:"))]
+    restarted = metal.open()
+    assert list(restarted.held_by(host)) == ["pv-a"]
+    metal.attached("pv-b")
+    assert sorted(restarted.held_by(host)) == ["pv-a", "pv-b"]
 
 
 def test_fencing_on_bare_metal_is_an_opt_in(lab):
@@ -256,6 +368,7 @@ def test_a_shared_target_is_used_if_cinder_gives_a_wwn(metal):
     [
         ({"driver_volume_type": "rbd"}, {}, "over rbd"),
         ({"target_iqns": ["iqn.2010-06.test:array"] * 2}, {}, "could not prove"),
+        ({"target_lun": [1]}, {}, "cannot be understood"),
         ({}, {"type": "encrypted"}, "only Nova can open"),
     ],
 )

@@ -36,8 +36,29 @@ class Cinder:
         self.quota = 10_000
         self.next_failure = None
         self.connection = {}  # Overrides what a connect returns.
+        self.needs_a_server = False  # As releases before 17.4, and 18.0.
+        self.copies_across_zones = False  # The opposite of cloned_volume_same_az.
+        self.unlisted = set()  # Ids that lists leave out.
+        self.others = {"volumes": [], "snapshots": [], "attachments": []}  # Only ever listed.
         self._later = later
         self._nova_uses = nova_uses
+        self.clutter()
+
+    def clutter(self, server=None):
+        """Add other people's objects. Each of Cinder's drivers has its own kind of connection_info."""
+        for connection in [
+            {"driver_volume_type": "fibre_channel", "target_wwn": ["5005076801"], "target_lun": None},
+            {"driver_volume_type": "iscsi", "target_lun": [1, 2], "target_iqn": None, "wwn": 7},
+            {"driver_volume_type": "rbd", "auth_username": None, "hosts": ["192.0.2.9"]},
+            "",
+        ]:
+            volume = _record(None, 0, "error_managing") | {"created_at": None}
+            attachment = {"id": str(uuid.uuid4()), "volume_id": volume["id"], "instance": server}
+            self.others["volumes"].append(volume)
+            self.others["attachments"].append(attachment | {"status": None, "connection_info": connection})
+        like_ours = {"flexdriver:installation": "One", "flexdriver:name": "pv-a"}
+        for kind in "volumes", "snapshots":
+            self.others[kind].append(_record("pv-a", None, None) | {"metadata": like_ours})
 
     def add(self, name, size=1, **fields):
         """Make a volume at once, as another client would have."""
@@ -113,6 +134,11 @@ class Cinder:
     def _attachment(self, method, rest, body):
         if not rest:
             asked = body["attachment"]
+            if self.needs_a_server and "instance_uuid" not in asked:
+                raise fault(
+                    400,
+                    "Invalid input for field/attribute attachment. 'instance_uuid' is a required property",
+                )
             return Response(
                 200, {"attachment": self.reserve(asked["volume_uuid"], asked.get("instance_uuid"))}
             )
@@ -125,6 +151,7 @@ class Cinder:
             assert "os-complete" in body
             self.set_status(attachment, "attached")
             return Response(204)
+        assert method == "DELETE"
         if attachment["connection_info"] and self._nova_uses(attachment):
             raise fault(409, "Detach volume from instance using the Compute API")
         self.drop(attachment)
@@ -151,15 +178,17 @@ class Cinder:
         return record | {"attachments": finished}
 
     def _list(self, kind, query):
-        records = list(reversed(getattr(self, kind).values()))
+        records = [*reversed(getattr(self, kind).values()), *self.others[kind]]
         if marker := query.get("marker"):
-            records = records[records.index(self._get(getattr(self, kind), marker)) + 1 :]
+            records = records[self._get({each["id"]: at for at, each in enumerate(records)}, marker) + 1 :]
         wanted = {(key, value.lower()) for key, value in json.loads(query.get("metadata", "{}")).items()}
         records = [
             each
             for each in records
             if wanted <= {(key, value.lower()) for key, value in each.get("metadata", {}).items()}
             and all(each[key] == query[key] for key in ("name", "volume_id") if key in query)
+            and query.get("instance_id") in (None, each.get("instance"))
+            and each["id"] not in self.unlisted
         ]
         by_volume = defaultdict(list)
         for attachment in self.attachments.values():
@@ -174,10 +203,11 @@ class Cinder:
         for key, table in (("source_volid", self.volumes), ("snapshot_id", self.snapshots)):
             if key in body:
                 source = self._get(table, body[key])
-        zone = body.get("availability_zone", source.get("availability_zone", self.zones[0]))
+        home = self.volumes.get(source.get("volume_id"), source).get("availability_zone")
+        zone = body.get("availability_zone", home or self.zones[0])
         if zone not in self.zones:
             raise fault(400, f"Availability zone '{zone}' is invalid.")
-        if zone != source.get("availability_zone", zone):
+        if home not in (None, zone) and not self.copies_across_zones:
             raise fault(
                 400, "Invalid input received: Volume must be in the same availability zone as the source"
             )
@@ -185,7 +215,7 @@ class Cinder:
             raise fault(400, "Invalid input received: Volume size cannot be smaller than the source's.")
         if body.get("volume_type", "fast") not in ("fast", "encrypted"):
             raise fault(404, f"Volume type with name {body['volume_type']} could not be found.")
-        if body["size"] + sum(each["size"] for each in self.volumes.values()) > self.quota:
+        if body["size"] + sum(each["size"] or 0 for each in self.volumes.values()) > self.quota:
             raise fault(
                 413, "VolumeSizeExceedsAvailableQuota: Requested volume exceeds allowed gigabytes quota."
             )
