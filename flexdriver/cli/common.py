@@ -33,9 +33,11 @@ def cluster_api() -> "Api":
 
     given = click.get_current_context().find_root().params
     cluster = load_config().cluster
-    return Api(
+    api = Api(
         given.get("kubeconfig") or (cluster.kubeconfig if cluster else None), context=given.get("context")
     )
+    api.log_in()
+    return api
 
 
 def on_cluster() -> bool:
@@ -52,11 +54,12 @@ def on_cluster() -> bool:
 
 def perform(operation: "Operation[R]", doing: str = "Working") -> R:
     """Run an operation in the cluster's acting controller, or else here."""
+    api = cluster_api() if on_cluster() else None  # First, or the spinner would hide a login's prompt.
     with waiting(doing) as progress:
-        if on_cluster():
+        if api:
             from flexdriver.operations.remote import run_in_controller
 
-            return run_in_controller(cluster_api(), operation, backend_name(), progress)
+            return run_in_controller(api, operation, backend_name(), progress)
         from flexdriver.operations.local import run_here
 
         return run_here(operation, backend_name(), progress)

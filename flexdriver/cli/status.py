@@ -16,8 +16,9 @@ def status(as_json: bool) -> None:
     Example:
       kubectl flexdriver status
     """
+    api = cluster_api()
     with waiting("Reading the cluster and the storage"):
-        picture = take_picture(cluster_api())
+        picture = take_picture(api)
     rows = status_rows(picture)
     errors = [each.error for each in picture.report.drivers.values()] if picture.report else [picture.silence]
     for error in filter(None, errors):

@@ -1,5 +1,7 @@
 """The controller's HTTP port: /healthz, /readyz and /metrics."""
 
+import os
+import socket
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -19,6 +21,17 @@ def count_unreadable(mirrors: Iterable[Mirror[Any]]) -> None:
     for mirror in mirrors:
         gauge = UNREADABLE.labels(mirror.kind.KIND or mirror.kind.__name__)
         gauge.set_function(partial(lambda each: len(each.unreadable), mirror))
+
+
+class _Server(ThreadingHTTPServer):
+    """Listens in both families where there is IPv6: kubelet probes the node's first address."""
+
+    def __init__(self, port: int, handler: type[MetricsHandler]) -> None:
+        super().__init__(("", port), handler, bind_and_activate=False)
+        self.socket.close()
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        self.socket = socket.create_server(("", port), family=family, dualstack_ipv6=both)
 
 
 def serve_endpoints(port: int, why_not_ready: Callable[[], str]) -> None:
@@ -44,10 +57,10 @@ def serve_endpoints(port: int, why_not_ready: Callable[[], str]) -> None:
             self.wfile.write(f"{text}\n".encode())
 
     try:
-        server = ThreadingHTTPServer(("", port), Handler)
+        server = _Server(port, Handler)
     except OSError as error:
         raise RefusedError(
-            f"cannot listen on port {port} ({error.strerror}); stop the other controller on this machine, "
+            f"cannot listen on port {port} ({os.strerror(error.errno or 0)}); stop the other controller on this machine, "
             "or set cluster.http_port"
         ) from None
     threading.Thread(target=server.serve_forever, args=[60], name="http", daemon=True).start()

@@ -1,33 +1,31 @@
 """Requests to the API server.
 
-lightkube supplies the kubeconfig, TLS and authentication. Its typed layer is left out: it has no
-preconditions on a delete and no deadline on a watch, and it keeps every field of every object.
+lightkube's client is left out: it has no preconditions on a delete and no deadline on a watch, and it
+keeps every field of every object.
 """
 
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import httpx2
 import msgspec
-from lightkube import ConfigError, KubeConfig
-from lightkube.config.client_adapter import Client, ConnectionParams
 from msgspec import Raw, Struct
-from yaml import YAMLError
+from socksio import SOCKSError
 
 from flexdriver.errors import (
     AbsentError,
     BusyError,
     DriverError,
-    InputError,
     RefusedError,
     ThrottledError,
     UnreachableError,
 )
+from flexdriver.kube.connection import Connection
+from flexdriver.kube.kubeconfig import find_target
 from flexdriver.kube.objects import Object
 
 T = TypeVar("T", bound=Object)
@@ -87,6 +85,7 @@ class _Header(Struct):
 class _Status(Struct):
     message: str = ""
     code: int = 500
+    details: _Meta | None = None
 
 
 class Api:
@@ -95,22 +94,12 @@ class Api:
     def __init__(
         self, kubeconfig: Path | None = None, service_account: Path | None = None, context: str | None = None
     ) -> None:
-        try:
-            config = _kubeconfig(kubeconfig, service_account).get(context)
-            assert config is not None
-            self._http = Client(config, ConnectionParams(timeout=httpx2.Timeout(TIMEOUT)))
-        except (ConfigError, KeyError, AssertionError) as error:
-            raise InputError(
-                f"cannot reach Kubernetes: {error}; set KUBECONFIG or pass --kubeconfig"
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"cannot read the kubeconfig, or a certificate or key that it names: {error}"
-            ) from None
-        except (YAMLError, ValueError, AttributeError, TypeError, httpx2.InvalidURL):
-            # Their text may quote a token.
-            raise InputError("the kubeconfig is malformed; check it with `kubectl config view`") from None
-        self.namespace: str = config.namespace
+        cluster, user, self.namespace = find_target(kubeconfig, service_account, context)
+        self._http = Connection(cluster, user)
+
+    def log_in(self) -> None:
+        """Run the kubeconfig's plugin now, and not at the first request: it may need the terminal."""
+        self._http.log_in()
 
     def get(self, kind: type[T], name: str, namespace: str = "") -> T | None:
         try:
@@ -208,7 +197,7 @@ class Api:
             _translated(),
             self._http.stream("GET", _path(kind, namespace), params=query, timeout=timeout) as reply,
         ):
-            if reply.is_error:
+            if not reply.is_success:
                 raise _failure(reply.status_code, reply.read())
             yield "BOOKMARK", None, version
             for frame in _frames(reply.iter_bytes()):
@@ -238,25 +227,12 @@ class Api:
         content_type: str = "application/json",
     ) -> bytes:
         content = None if body is None else msgspec.json.encode(body)
-        with _translated():
-            reply = self._http.request(
-                method, path, params=query, content=content, headers={"Content-Type": content_type}
-            )
+        options = {"params": query, "content": content, "headers": {"Content-Type": content_type}}
+        with _translated(), self._http.stream(method, path, timeout=TIMEOUT, **options) as reply:
+            data = reply.read()
         if not reply.is_success:
-            raise _failure(reply.status_code, reply.content)
-        return reply.content
-
-
-def _kubeconfig(path: Path | None, service_account: Path | None) -> KubeConfig:
-    if path:
-        return KubeConfig.from_file(path)
-    if service_account:
-        return KubeConfig.from_service_account(service_account)
-    named = os.environ.get("KUBECONFIG", "").strip(":")
-    if ":" in named:
-        raise InputError("KUBECONFIG lists several files, and flexdriver reads one; pass --kubeconfig FILE")
-    # In a pod, from_env would ignore KUBECONFIG and choose the pod's own cluster. kubectl does not.
-    return KubeConfig.from_file(named) if named else KubeConfig.from_env()
+            raise _failure(reply.status_code, data, path)
+        return data
 
 
 def _path(kind: type[Object], namespace: str, name: str = "") -> str:
@@ -302,19 +278,20 @@ def _decode(data: bytes | Raw, kind: type[S]) -> S:
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (httpx2.HTTPError, msgspec.DecodeError, ConfigError) as error:
+    except (httpx2.HTTPError, msgspec.DecodeError, OSError, UnicodeError, SOCKSError) as error:
         cause = str(error) or type(error).__name__
         raise UnreachableError(f"no usable answer from the Kubernetes API server: {cause}") from None
 
 
-def _failure(code: int, body: bytes) -> DriverError:
+def _failure(code: int, body: bytes, path: str = "") -> DriverError:
     try:
-        message = msgspec.json.decode(body, type=_Status).message
-    except msgspec.DecodeError:
-        if code == 404:
-            return UnknownKindError(
-                "Kubernetes does not know this kind of object; apply flexdriver's manifests"
-            )
-        message = f"HTTP {code}"
+        status = msgspec.json.decode(body, type=_Status)
+    except ValueError:
+        status = _Status()
+    # A kind that is missing gets a 404 too: as plain text, and from Kubernetes 1.38 as a Status.
+    name = status.details.name if status.details else ""
+    if code == 404 and not (name and name in map(unquote, path.split("/"))):
+        return UnknownKindError("Kubernetes does not know this kind of object; apply flexdriver's manifests")
+    message = status.message or f"HTTP {code}"
     kinds = {404: AbsentError, 409: ConflictError, 410: ConflictError, 429: ThrottledError}
     return kinds.get(code, UnreachableError if code >= 500 else RefusedError)(f"Kubernetes: {message}")

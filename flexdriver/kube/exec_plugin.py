@@ -1,0 +1,88 @@
+"""Runs a kubeconfig's credential plugin."""
+
+import base64
+import os
+import subprocess
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from flexdriver.errors import InputError, UnreachableError
+from flexdriver.kube.kubeconfig import Cluster, Plugin
+
+_GROUP = "client.authentication.k8s.io"
+_VERSIONS = [f"{_GROUP}/{version}" for version in ("v1", "v1beta1", "v1alpha1")]
+_SECONDS = 60
+
+
+class Credential(Struct, frozen=True, rename="camel"):
+    token: str | None = None
+    client_certificate_data: str | None = None
+    client_key_data: str | None = None
+    expiration_timestamp: datetime | None = None
+
+
+class _Reply(Struct):
+    status: Credential
+
+
+def run_plugin(plugin: Plugin, cluster: Cluster) -> Credential:
+    """On a terminal the plugin may talk to its user, for as long as that takes."""
+    what = f"the kubeconfig's exec plugin {plugin.command}"
+    if plugin.apiVersion not in _VERSIONS:
+        raise InputError(f"{what} has the apiVersion {plugin.apiVersion!r}; use {_VERSIONS[0]}")
+    interactive = plugin.interactive_mode != "Never" and os.isatty(0)
+    if plugin.interactive_mode == "Always" and not interactive:
+        raise InputError(f"{what} has interactiveMode: Always, and standard input is not a terminal")
+    attended = interactive or os.isatty(2)
+    try:
+        spec = {
+            "interactive": interactive,
+            **({"cluster": _info(cluster)} if plugin.provide_cluster_info else {}),
+        }
+        request = {"kind": "ExecCredential", "apiVersion": plugin.apiVersion, "spec": spec}
+        environment = os.environ | {each.name: each.value for each in plugin.env or []}
+        done = subprocess.run(
+            [plugin.command, *(plugin.args or [])],
+            env=environment | {"KUBERNETES_EXEC_INFO": msgspec.json.encode(request).decode()},
+            stdin=None if interactive else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=None if attended else subprocess.PIPE,
+            timeout=None if attended else _SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise UnreachableError(f"{what} did not finish within {_SECONDS} s") from None
+    except (OSError, ValueError) as error:
+        hint = f"; {plugin.installHint.strip()}" if plugin.installHint else ""
+        raise InputError(f"cannot run {what}: {getattr(error, 'strerror', error)}{hint}") from None
+    if done.returncode:
+        said = " ".join((done.stderr or b"").decode(errors="replace").split())[-600:]
+        raise UnreachableError(f"{what} failed with exit code {done.returncode}: {said or 'see its output'}")
+    try:
+        credential = msgspec.json.decode(done.stdout, type=_Reply).status
+    except (ValueError, RecursionError) as error:
+        # Its output is never quoted: it may be the bare token.
+        raise InputError(f"{what} did not print an ExecCredential in JSON: {error}") from None
+    certificate, key = credential.client_certificate_data, credential.client_key_data
+    if bool(certificate) != bool(key) or not (certificate or credential.token):
+        raise InputError(f"{what} must return a token, or both clientCertificateData and clientKeyData")
+    return credential
+
+
+def _info(cluster: Cluster) -> dict[str, object]:
+    authority = (
+        cluster.certificate_auth and base64.b64encode(Path(cluster.certificate_auth).read_bytes()).decode()
+    )
+    extensions = {str(each.get("name")): each.get("extension") for each in cluster.extensions}
+    info = {
+        "server": cluster.server,
+        "tls-server-name": cluster.tls_server_name,
+        "insecure-skip-tls-verify": cluster.insecure,
+        "certificate-authority-data": authority or cluster.certificate_auth_data,
+        "proxy-url": cluster.proxy_url,
+        "disable-compression": cluster.disable_compression,
+    }
+    return {key: value for key, value in info.items() if value} | {"config": extensions.get(f"{_GROUP}/exec")}

@@ -1,0 +1,25 @@
+import socket
+from http.client import HTTPConnection
+
+import pytest
+
+from flexdriver.control.endpoints import serve_endpoints
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_probes_are_answered_in_both_families(address):
+    try:
+        with socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0]) as free:
+            port = free.getsockname()[1]
+    except OSError:
+        pytest.skip(f"this machine has no {address}")
+    serve_endpoints(port, lambda: "")
+    probe = HTTPConnection(address, port)
+    probe.request("GET", "/readyz")
+    assert probe.getresponse().read() == b"ok\n"
+    probe.close()
+
+
+def test_ipv4_alone_will_do(monkeypatch):
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: False)
+    test_probes_are_answered_in_both_families("127.0.0.1")
