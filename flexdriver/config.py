@@ -21,6 +21,9 @@ T = TypeVar("T")
 _WORD = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
 # They come with text that is pasted from a page, and an editor shows nothing wrong.
 _LOOKALIKES = {"\xa0": "no-break space"} | dict.fromkeys("\u2018\u2019\u201c\u201d", "curly quote")
+_KEY_PART = r"""(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")"""
+_DOTTED_KEY = re.compile(rf"(?:^|[\[{{,])(?:[ \t]*+{_KEY_PART}[ \t]*+\.)++", re.MULTILINE)
+_MAX_DOTS_IN_A_KEY, _MAX_DOTS = 100, 50_000
 
 
 class ClusterConfig(Struct, frozen=True):
@@ -127,12 +130,23 @@ def read_text(path: Path) -> str:
 
 def read_toml(path: Path) -> Table:
     text = read_text(path)
+    _limit_dotted_keys(text, path)
     try:
         return tomllib.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}{_lookalike_hint(text, str(error))}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
+
+
+def _limit_dotted_keys(text: str, path: Path) -> None:
+    """tomllib needs a kilobyte for each part of a key, and more with the square of their number."""
+    total = 0
+    for key in _DOTTED_KEY.finditer(text):
+        total += (dots := key[0].count("."))
+        if dots > _MAX_DOTS_IN_A_KEY or total > _MAX_DOTS:
+            line = text.count("\n", 0, key.end()) + 1
+            raise InputError(f"{path}: line {line}: the keys have too many dotted parts")
 
 
 def _lookalike_hint(text: str, complaint: str) -> str:

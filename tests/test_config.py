@@ -16,6 +16,7 @@ path = "/srv/volumes"
 [failover]
 after = "12s"
 """
+FENCE = '[failover.fence_agents.n1]\nagent = "fence_ipmilan"\n'
 SAN = """installation = "prod"
 [backends.san]
 type = "ibm-svc"
@@ -63,6 +64,20 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(save, saved):
         ('installation = "a b"', "installation"),
         ('[backends.san]\ntype = "targetd"', "installation"),
         (SAN.replace("san.test", "[::1:9"), "backends.san.url: not a valid URL"),
+        (SAN.replace("san.test", "san.test:74430"), "backends.san.url: not a valid URL"),
+        (
+            SAN.replace("ibm-svc", "gluster-block") + 'operation_timeout = "0ms"',
+            "operation_timeout: must be above",
+        ),
+        (SAN + 'timeout = "9999999999999h"', "backends.san.timeout: .*at most"),
+        (CLEAN + '[cluster]\nagent_timeout = "0s"', "cluster.agent_timeout: must be above zero"),
+        (CLEAN + FENCE + 'timeout = "0s"', "failover.fence_agents.n1.timeout: must be above zero"),
+        (CLEAN + '[cluster]\nnamespace = "Flex Driver"', "cluster.namespace: 'Flex Driver' is not"),
+        (CLEAN + '[cluster]\nnamespace = ""', "cluster.namespace: '' is not"),
+        ("a." * 20_000 + "a = 1", "line 1: .*too many dotted parts"),
+        ("\n[" + "'a' . " * 20_000 + "a]", "line 2: .*too many dotted parts"),
+        ("a = {b = 1, " + '"\\"".' * 20_000 + "a = 1}", "line 1: .*too many dotted parts"),
+        ("".join(f"[a{n}{'.a' * 50}]\n" for n in range(9000)), "too many dotted parts"),
         ("[cluster]", "a cluster must name its storage"),
         (CLEAN + "[cluster]\nhttp_port = 0", "cluster.http_port"),
     ],
@@ -89,6 +104,40 @@ def test_an_unknown_key_is_only_a_warning(save):
         "the key 'failover.afterr' is unknown and ignored; did you mean after?",
         "the key 'backends.local.pth' is unknown and ignored; did you mean path?",
     ]
+
+
+@pytest.mark.parametrize(
+    ("more", "warning"),
+    [
+        ("[failvoer]", "'failvoer' is unknown and ignored; did you mean failover?"),
+        ("[CLUSTER]", "'CLUSTER' is unknown and ignored; did you mean cluster?"),
+        (
+            FENCE + "optoins = {}",
+            "'failover.fence_agents.n1.optoins' is unknown and ignored; did you mean options?",
+        ),
+        ('installation = "a"', "it belongs above the first table"),
+        ('[cluster]\nmode = "off"', "'cluster.mode' is unknown and ignored; it belongs under [failover]"),
+        ('[cluster]\nleader_lease = "kube-system/KCM"', "cluster.leader_lease: no Lease can have"),
+        (
+            '[backends.b]\ntype = "loop"\ncredentials_secret = "My SAN"',
+            "credentials_secret: no Secret can have",
+        ),
+    ],
+)
+def test_what_would_have_no_effect_is_pointed_out(save, more, warning):
+    save(CLEAN + more)
+    (found,) = check_config()[1]
+    assert warning in found
+
+
+def test_a_call_out_is_not_stopped_by_a_value_that_only_the_controller_uses(save):
+    save(CLEAN + '[cluster]\nagent_timeout = "0s"\nnamespace = "Flex Driver"')
+    assert load_config().backend().name == "local"
+
+
+def test_dots_in_values_and_comments_are_no_keys(save):
+    save(f'{CLEAN}# {"a." * 500}\n[backends.b]\ntype = "loop"\nvolumes.pv = "{"a." * 500}"')
+    assert check_config()[1] == []
 
 
 def test_a_named_file_must_exist(save):

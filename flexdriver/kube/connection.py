@@ -158,7 +158,12 @@ def _tls(cluster: Cluster, user: User) -> ssl.SSLContext:
     except ValueError:
         raise InputError("the kubeconfig is malformed: a certificate or key is not base64") from None
     except OSError as error:
-        paths = [cluster.certificate_auth, user.client_cert, user.client_key, user.exec and user.exec.command]
+        paths = [
+            cluster.certificate_auth,
+            user.client_cert,
+            user.client_key,
+            user.exec.command if user.exec else None,
+        ]
         where = ", ".join(filter(None, paths)) or "the kubeconfig"
         raise InputError(f"cannot read a certificate or key from {where}: {error}") from None
     # As Go verifies: an intermediate may be the authority, and clusters' own lack optional extensions.

@@ -63,7 +63,7 @@ class _File(Struct, rename="kebab"):
     users: list[dict[str, Any]] = []
 
 
-class _Loader(yaml.CSafeLoader, Composer):  # type: ignore[misc]
+class _Loader(yaml.CSafeLoader, Composer):
     """libyaml takes tabs where kubectl does. Its own composer would overflow the stack on deep nesting."""
 
     get_node = Composer.get_node
@@ -74,7 +74,7 @@ class _Loader(yaml.CSafeLoader, Composer):  # type: ignore[misc]
         Composer.__init__(self)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def find_target(path: Path | None, service_account: Path | None, context: str | None) -> Target:
@@ -120,9 +120,7 @@ def _merged(paths: list[Path], chosen: str | None) -> Target:
 
     chosen = chosen or next((file.current_context for _, file in files if file.current_context), "")
     if not chosen:
-        raise InputError(
-            f"the kubeconfig {where} has no current-context; pass --context, or run `kubectl config use-context`"
-        )
+        raise InputError(f"the kubeconfig {where} has no current-context; pass --context")
     context, _ = entry("context", chosen, models.Context)
     cluster, folder = entry("cluster", context.cluster, Cluster)
     _anchor(folder, cluster, "certificate_auth")

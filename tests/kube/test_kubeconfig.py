@@ -267,10 +267,10 @@ info["spec"]["cluster"].pop("server")
 token = json.dumps([os.environ["MINE"], info["spec"]], sort_keys=True)
 print(json.dumps(info | {"status": {"token": token}}))"""
     more = {"provideClusterInfo": True, "env": [{"name": "MINE", "value": "x"}]}
-    extension = {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "y"}}
+    extension = {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "shop"}}
     save(plugin(code, more=more), {"extensions": [extension]})
     authority = base64.b64encode(keys["server.crt"].encode()).decode()
-    cluster = {"certificate-authority-data": authority, "config": {"audience": "y"}}
+    cluster = {"certificate-authority-data": authority, "config": {"audience": "shop"}}
     check({"authorization": ["Bearer " + json.dumps(["x", {"cluster": cluster, "interactive": False}])]})
 
 

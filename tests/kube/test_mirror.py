@@ -44,7 +44,8 @@ def api(server, tmp_path):
 def mirror(api):
     mirror = Mirror(api, Pod)
     yield mirror
-    api.list_at_version = api.watch = lambda *_, **__: threading.Event().wait()  # Parks its thread.
+    # Park its thread, which would otherwise write into the logs of later tests.
+    api.list_at_version = api.has_reached = api.watch = lambda *_, **__: threading.Event().wait()
 
 
 def start(mirror):
