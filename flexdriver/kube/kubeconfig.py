@@ -125,7 +125,11 @@ def _merged(paths: list[Path], chosen: str | None) -> Target:
     cluster, folder = entry("cluster", context.cluster, Cluster)
     _anchor(folder, cluster, "certificate_auth")
     user = User()
-    if context.user:
+    if context.user and not any(
+        str(each.get("name")) == context.user for _, file in files for each in file.users
+    ):
+        log.warning("the kubeconfig %s has no user %r, so no login is sent", where, context.user)
+    elif context.user:
         user, folder = entry("user", context.user, User)
         _anchor(folder, user, "token_file", "client_cert", "client_key")
         if user.exec and "/" in user.exec.command:

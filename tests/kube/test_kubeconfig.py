@@ -236,6 +236,11 @@ def test_a_user_may_be_empty(save, users):
     assert seen_by(Api()) == {}
 
 
+def test_a_user_that_is_missing_is_pointed_out(save, caplog):
+    assert seen_by(Api(save(users=None))) == {}
+    assert "has no user 'a'" in caplog.text
+
+
 def test_files_are_merged_and_the_first_wins(save, monkeypatch):
     contexts = [{"name": "b", "context": {"cluster": "a", "user": "a", "namespace": "shop"}}]
     save(spell=lambda _: "")
@@ -356,7 +361,6 @@ def test_a_bad_login_is_named_and_not_quoted(save, user, cause, monkeypatch):
         ({"current-context": ""}, "no current-context"),
         ({"current-context": "b"}, "no context 'b'"),
         ({"clusters": None}, "no cluster 'a'"),
-        ({"users": None}, "no user 'a'"),
         ({"cluster": {"server": "https://127.0.0.1:port"}}, "server must be a URL"),
         ({"cluster": {"server": "127.0.0.1:PORT"}}, "server must be a URL"),
         ({"cluster": {"proxy-url": f"ftp://u:{TOKEN}@127.0.0.1"}}, "proxy-url must be a URL"),

@@ -60,7 +60,7 @@ class ApiServer(ThreadingHTTPServer):
             items = [item for at, item in self.objects.items() if _selects(key, query, at, item)]
             return 200, {"metadata": {"resourceVersion": str(len(self.changes))}, "items": items}
         if not (item := self.objects.get(key)):
-            return _failure(404, "not found")
+            return _failure(404, "not found", details={"name": name, "kind": plural})
         if method == "PATCH":
             version = item["metadata"]["resourceVersion"]
             if body.get("metadata", {}).get("resourceVersion", version) != version:
@@ -144,5 +144,5 @@ def _selects(wanted, query, key, item):
     return is_there and matches("fieldSelector", field) and matches("labelSelector", labels.get)
 
 
-def _failure(code, message):
-    return code, {"kind": "Status", "status": "Failure", "code": code, "message": message}
+def _failure(code, message, **more):
+    return code, {"kind": "Status", "status": "Failure", "code": code, "message": message, **more}
