@@ -73,13 +73,15 @@ test-backends: build/lab.done
 torture: build/lab.done
 	$(PYTEST) --capture=no tests/torture
 
-# `make test` with the lowest version that setup.cfg allows of each of the driver's libraries.
+# `make test` with the lowest version that setup.cfg allows of each of the driver's libraries. uv
+# installs them, as pip would download one release after another to find a boto3 that fits.
 LOWEST := build/lowest
 test-lowest:
 	rm -rf $(LOWEST)
 	$(call venv,$(LOWEST))
 	$(LOWEST)/bin/python -m tests.dependencies >$(LOWEST)/constraints.txt
-	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --editable $(EVERYTHING)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/python -m uv pip install --quiet --constraint $(LOWEST)/constraints.txt --editable $(EVERYTHING)
 	@touch $(LOWEST)/driver.done $(LOWEST)/dev.done
 	@$(MAKE) test VENV=$(LOWEST)
 

@@ -1,4 +1,4 @@
-"""What setup.cfg declares. `python -m tests.dependencies` prints the lowest versions, as pip constraints."""
+"""What setup.cfg declares. `python -m tests.dependencies` prints the lowest versions, as constraints."""
 
 import configparser
 import re
