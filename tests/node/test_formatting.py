@@ -76,6 +76,8 @@ def seen_by_blkid(volume):
 CHANCES = {
     "dos": {446: b"\0", 462: b"\0", 478: b"\x80", 494: b"\0", 510: b"\x55\xaa"},
     "ext4": {SUPERBLOCK + 56: b"\x53\xef", SUPERBLOCK + 96: b"\xc2", SUPERBLOCK + 101: b"\0", 1376: b"\0"},
+    "atari": {450: b"\0\x01\x02\x03\x01XYZ\0\0\x11\x22\0\0\x33\x44", 502: b"\0\0\x01\x02\0\0\x03\x04"},
+    "sysv": {1016: b"\x20\x7e\x18\xfd"},
     "bfs": {0: b"\xce\xfa\xad\x1b"},
 }
 CHANCES["several"] = CHANCES["ext4"] | CHANCES["bfs"]
@@ -92,6 +94,13 @@ def test_a_signature_that_is_only_noise_does_not_keep_a_new_volume_from_use(mach
     assert chance in seen_by_blkid(volume)
     volume.attach("&unused=1").connect().stage()
     assert seen_by_blkid(volume) == fs_type
+
+
+def test_noise_beside_a_real_file_system_does_not_keep_it_from_use(machine):
+    volume = machine.volume().filled()
+    volume.scribble(0, CHANCES["bfs"][0] + random.Random(1).randbytes(508))
+    assert "several" in seen_by_blkid(volume)
+    assert (volume.up() / "file").read_text() == "kept"
 
 
 def test_noise_is_not_formatted_on_a_volume_that_may_have_been_used(machine):

@@ -44,24 +44,24 @@ def with_files_in_its_journal(volume):
 
 
 @both_file_systems
-@pytest.mark.parametrize("access", ["rw", "ro"])
-def test_synced_files_survive_a_start_while_the_pool_is_full(machine, pool, fs_type, access):
+@pytest.mark.parametrize(("access", "room"), [("rw", 0), ("ro", 0), ("rw", 32 * 1024)])
+def test_synced_files_survive_a_start_while_the_pool_is_full(machine, pool, fs_type, access, room):
     volume = with_files_in_its_journal(machine.volume(fs_type=fs_type, mkfsOptions=PAGE_SIZED[fs_type]))
-    pool.fill()
+    pool.fill(but=room)
     reply = machine.reply(*volume.attach().connect().mountdevice(access))
     machine.call("unmountdevice", volume.staging)
     volume.detach()
     pool.make_room()
     pod = volume.up()
     assert [(pod / name).read_text() for name in NAMES] == NAMES
-    assert "pool" in reply["message"]
+    assert room or "make room" in reply["message"]
 
 
 def test_damage_is_not_repaired_until_the_pool_has_room(machine, pool):
     volume = machine.volume().filled().damage("sif /file links_count 5")
     pool.fill()
     before = volume.fingerprint()
-    assert "pool" in machine.refusal(*volume.attach().connect().mountdevice())
+    assert "make room" in machine.refusal(*volume.attach().connect().mountdevice())
     assert volume.fingerprint() == before
     pool.make_room()
     assert (volume.up() / "file").stat().st_nlink == 1
