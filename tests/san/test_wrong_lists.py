@@ -2,25 +2,28 @@
 
 import pytest
 
+from flexdriver.node.iscsi import INITIATOR_FILE
 from tests.lab.guest_driver import CONFIG, options
 from tests.san.scenario import Writer
 
 
 @pytest.mark.parametrize("changed", ["installation", "initiator"])
-def test_a_writer_outlives_a_config_that_hides_its_volume(san, node1, changed):
+def test_a_writer_outlives_a_change_that_hides_its_volume(san, node1, changed):
     san.mount(node1, "data")
     writer, guest = Writer(node1, "data"), node1.guest
-    good = guest.read(CONFIG)
-    old, new = (
-        ('"lab"', '"other"') if changed == "installation" else (guest.initiator, f"{guest.initiator}.x")
-    )
-    node1.configure(good.replace(old, new))
+    path, old, new = {
+        "installation": (CONFIG, '"lab"', '"other"'),
+        "initiator": (str(INITIATOR_FILE), guest.initiator, f"{guest.initiator}.renamed"),
+    }[changed]
+    good = guest.read(path)
+    guest.write(path, good.replace(old, new))
+    try:
+        node1.cli("volume", "create", "new", "--size", "64Mi")
+        assert "does not list data for node1" in node1.failure("attach", options("new"), guest.name)
+        writer.wait_for_progress()
+    finally:
+        guest.write(path, good)
 
-    node1.cli("volume", "create", "new", "--size", "64Mi")
-    assert "does not list data for node1" in node1.failure("attach", options("new"), guest.name)
-    writer.wait_for_progress()
-
-    node1.configure(good)
     san.mount(node1, "next")
     writer.wait_for_progress()
     writer.stop()
