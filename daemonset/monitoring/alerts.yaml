@@ -44,6 +44,18 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: Two hosts can write to a volume of the backend {{ $labels.backend }}.
+        - alert: FlexdriverStorageDisagrees
+          expr: max by (backend) (flexdriver_nodes_disputed) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: The backend {{ $labels.backend }} does not list volumes that are in use, so they may not fail over.
+        - alert: FlexdriverDriftStopped
+          expr: max by (backend) (flexdriver_drift_stopped) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Repairs on the backend {{ $labels.backend }} would touch too many nodes, and wait for a person.
         - alert: FlexdriverStorageUnreadable
           expr: flexdriver_storage_readable == 0 and on (instance) flexdriver_acting == 1
           for: 5m
@@ -85,4 +97,4 @@ spec:
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: The config is wrong, and the controller on {{ $labels.instance }} would not start again.
+            summary: The controller on {{ $labels.instance }} has refused the config, and keeps the last good one until it restarts.

@@ -49,7 +49,7 @@ def pause(length: str, as_json: bool) -> None:
 @failover.command()
 @json_option
 def resume(as_json: bool) -> None:
-    """End a pause.
+    """End a pause, and let repairs go ahead that were over the budget.
 
     \b
     Example:

@@ -110,6 +110,8 @@ class Controller:
     def _why_not_ready(self) -> str:
         if not (self._serving and self._runtime.view.watching):
             return "not watching the API server"
+        if why := self._runtime.failover and self._runtime.failover.why_not_working():
+            return why
         missing = [driver for driver, server in self._servers.items() if not server.listening]
         return f"not installed in the plugin directory: {', '.join(missing)}" if missing else ""
 

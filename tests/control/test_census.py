@@ -51,3 +51,11 @@ def test_the_controller_answers_isattached_from_one_list(attacher, array, site):
         call = Call("isattached", [json.dumps({"volume": name}), "a"])
         assert Controller._answer(controller, "driver", call) == {"status": "Success", "attached": True}
         array.hooks["find"] = Mock(side_effect=ThrottledError("too many requests"))
+
+
+def test_a_controller_whose_failover_has_stalled_is_not_ready():
+    controller = Mock(_servers={})
+    controller._runtime.failover.why_not_working.return_value = ""
+    assert Controller._why_not_ready(controller) == ""
+    controller._runtime.failover.why_not_working.return_value = "it has not judged the nodes"
+    assert Controller._why_not_ready(controller) == "it has not judged the nodes"
