@@ -191,12 +191,12 @@ class Drift:
             outcome.stopped.add(node.name)
             events.warning(pv, "DriftStopped", f"{_found(wrong)}, but {_over_budget(outcome)}; {_GO_AHEAD}")
             return
-        remedy = self._apply(wrong, attacher, pv)
+        remedy = self._apply(wrong, attacher, pv, node.metadata.uid)
         metrics.REPAIRS.labels(wrong.kind).inc()
         for subject in node, pv:
             events.warning(subject, "DriftRepaired", f"{_found(wrong)}; {remedy}")
 
-    def _apply(self, wrong: Disagreement, attacher: Attacher, pv: PersistentVolume) -> str:
+    def _apply(self, wrong: Disagreement, attacher: Attacher, pv: PersistentVolume, uid: str) -> str:
         api, node = self._runtime.api, wrong.node
         if wrong.kind == "unmapped":
             attacher.clean(node)  # The agent then reports a dead mount, and failover restarts its pods.
@@ -211,7 +211,7 @@ class Drift:
             self._proofs.require(attacher.backend, attacher.host(node))
         attacher.fence(pv.name, node)
         self._runtime.leadership.check()
-        node_edits.release(api, node, [pv.attachment])
+        node_edits.release(api, node, [pv.attachment], uid)
         return "unmapped it"
 
     def _remove_old_records(self) -> None:

@@ -38,7 +38,7 @@ def disagreements(situation: Situation, driver: str, held: Set[Use], running: bo
     # The volumes of a node that is not running are failover's, with its guards, while they are listed.
     busy = wanted | (situation.mounted if running else situation.listed)
     # A pod whose claim or PV is missing from the cache may be using any of them.
-    all_known = all(claim in situation.pvs for pod in situation.pods for claim in pod.claims)
+    all_known = not any(map(situation.unknown_claims, situation.pods))
     found: dict[Kind, Set[Use]] = {"forgotten": held - busy if all_known else set()}
     if running:
         found["unreported"] = (held & waiting) - situation.attached
