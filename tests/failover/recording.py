@@ -103,6 +103,9 @@ class Recorder:
     def stateful_set(self, app, claims, **options):
         return self._workload(manifests.stateful_set, app, claims, **options)
 
+    def job(self, app, claims, **options):
+        return self._workload(manifests.job, app, claims, **options)
+
     def acknowledged(self, app, node=None):
         return self._reported(app, "acknowledged", node)
 

@@ -162,6 +162,7 @@ class Scene:
             "deployments",
             "statefulsets",
             "daemonsets",
+            "jobs",
             "pods",
             "persistentvolumeclaims",
             "persistentvolumes",

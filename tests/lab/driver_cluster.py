@@ -63,6 +63,11 @@ class DriverCluster(Cluster):
         installation.install(self, image, config, "overlays/loop", self._patches())
         self._wait_for_config(config)
 
+    def config_with_wrong_path(self):
+        """The current config, but for a folder of volumes that exists and is empty."""
+        (empty := self.share / "empty").mkdir(exist_ok=True)
+        return self.current_config().replace(str(self.volumes), str(empty))
+
     def current_config(self):
         return self.get("configmap", "flexdriver", NAMESPACE)["data"]["config.toml"]
 

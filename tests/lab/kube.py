@@ -95,7 +95,8 @@ class Kube:
 
     def delete(self, kind, name, namespace="default", force=False):
         """Ask for the deletion, without waiting for it. An absent object is no error."""
-        options = {"gracePeriodSeconds": 0} if force else {}
+        # By default a Job's pods would outlive it.
+        options = {"propagationPolicy": "Background", **({"gracePeriodSeconds": 0} if force else {})}
         self._unless_absent("DELETE", self._path(kind, namespace, name), json=options)
 
     def events(self, name):

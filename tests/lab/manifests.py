@@ -1,6 +1,6 @@
 """Objects for `cluster.apply`. A volume, its PV and its claim all have one name."""
 
-from tests.lab.tools import BUSYBOX
+from tests.lab.tools import BUSYBOX, MINOR
 
 DRIVER = "flexdriver/loop"
 IDLE = "trap exit TERM; sleep 2147483647 & wait"
@@ -76,6 +76,16 @@ def stateful_set(name, *arguments, **options):
     """One replica of `template`."""
     spec = {**_one_replica(name, arguments, options), "serviceName": name}
     return _object("apps/v1", "StatefulSet", name, spec)
+
+
+def job(name, *arguments, spares_disruptions=True, **options):
+    """One pod of `template`, with no retry. Its failure policy makes it wait for the pod's last phase."""
+    spec = {"backoffLimit": 0, "template": template(name, *arguments, restartPolicy="Never", **options)}
+    if MINOR >= 26:
+        action = "Ignore" if spares_disruptions else "Count"
+        rule = {"action": action, "onPodConditions": [{"type": "DisruptionTarget"}]}
+        spec["podFailurePolicy"] = {"rules": [rule]}
+    return _object("batch/v1", "Job", name, spec)
 
 
 def _one_replica(name, arguments, options):

@@ -41,6 +41,25 @@ def test_a_node_that_is_cut_off_loses_its_disk_while_it_writes(scene):
     move_back(scene, app)
 
 
+def test_a_jobs_pod_moves_though_it_has_a_finalizer_and_its_job_allows_no_retry(cluster, scene):
+    app, pod = scene.start_writer("batch", "job")
+
+    scene.old.power_off()
+
+    scene.expect_move(app)
+    assert not scene.exists(pod)
+    assert not cluster.get("job", app)["status"].get("failed")
+
+
+def test_line_breaks_of_unicode_in_an_annotation_do_not_stop_failover(cluster, scene):
+    app, pod = scene.start_writer()
+    cluster.annotate("pod", pod.name, {"note": "one\x85two\u2028three\u2029four"})
+
+    scene.old.power_off()
+
+    scene.expect_move(app)
+
+
 @pytest.mark.long
 def test_a_frozen_node_that_wakes_later_cannot_write(scene):
     app, _ = scene.start_writer()
