@@ -85,6 +85,10 @@ class Attacher:
         host = self._own_host(node) if holders else None
         return (host is not None and _among(host, holders)) or bool(self._claimed_by(node, holders))
 
+    def is_finished(self, name: str, node: str) -> bool:
+        """Say whether a holder can log in. One whose map or unmap was broken off still counts as attached."""
+        return self._finished_access(self.storage.find(name), self.host(node)) is not None
+
     def host(self, node: str) -> Host:
         return self.backend.host(self.site.node(node))
 

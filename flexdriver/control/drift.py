@@ -12,7 +12,7 @@ from prometheus_client import Gauge
 from flexdriver.backends.base import Holder
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.budget import MOST_NODES, WINDOW, Budget
-from flexdriver.control.drift_plan import PATIENCE, Disagreement, disagreements
+from flexdriver.control.drift_plan import HARMLESS, PATIENCE, Disagreement, disagreements
 from flexdriver.control.failover import metrics, node_edits
 from flexdriver.control.failover.failover import Failover
 from flexdriver.control.failover.jobs import Jobs
@@ -103,7 +103,7 @@ class Drift:
             found |= self._disagreements(situation, driver, held[name])
         since = self._since[driver] = {each: before.get(each, now) for each in found}
         due = sorted(each for each in found if now - since[each] >= PATIENCE[each.kind])
-        outcome = _Outcome({each.node for each in due if each.kind != "unreported"})
+        outcome = _Outcome({each.node for each in due if each.kind not in HARMLESS})
         self._threads.each(lambda each: self._try_repair(each, held[each.node], outcome), due)
         disputing = [record for record in self._runtime.view.records.values() if _kept(record, attacher)]
         self._threads.each(partial(self._review_dispute, attacher, outcome), disputing)
@@ -152,16 +152,22 @@ class Drift:
         """A volume with no PV, and a host that no node has claimed, are somebody else's business."""
         held: dict[str, set[Use]] = defaultdict(set)
         for volume, holders in census.items():
-            for node in filter(None, (attacher.site.claimant(holder.id) for holder in holders)):
+            for node in filter(None, (self._node_of(attacher, holder) for holder in holders)):
                 held[node] |= {Use(driver, pv.name) for pv in self._pvs(driver, volume)}
         self._holding[driver] = set(held)
         return held
+
+    def _node_of(self, attacher: Attacher, holder: Holder) -> str | None:
+        """Where the storage cannot fence, a note names the node, though its host may have changed."""
+        is_noted = not attacher.backend.can_fence and self._runtime.view.records.get(holder.name)
+        return attacher.site.claimant(holder.id) or (holder.name if is_noted else None)
 
     def _disagreements(self, situation: Situation, driver: str, held: set[Use]) -> set[Disagreement]:
         state = self._survey.state(situation.node.name)
         if state == "unknown" and situation.node.metadata.uid:
             return set()
-        found = disagreements(situation, driver, held, running=state == "alive")
+        can_fence = self._runtime.attachers[driver].backend.can_fence
+        found = disagreements(situation, driver, held, running=state == "alive", can_fence=can_fence)
         forgotten = {each.use for each in found if each.kind == "forgotten"}
         # Of two PVs that name one volume, the idle one must not take it from the other.
         return {each for each in found if each.kind != "forgotten" or self._twins(each.use) <= forgotten}
@@ -183,11 +189,13 @@ class Drift:
         attacher, events = self._runtime.attachers[pv.driver], self._runtime.events
         if attacher.is_attached(pv.volume, node.name) == (wrong.kind == "unmapped"):
             return
+        if wrong.kind == "unfinished" and attacher.is_finished(pv.volume, node.name):
+            return
         if holds := self._survey.holds(node):
             if holds[0].name != "off":
                 events.warning(pv, "DriftNotRepaired", f"{_found(wrong)}, but {holds[0].why}")
             return
-        if wrong.kind != "unreported" and not self.budget.allows(outcome.at_stake):
+        if wrong.kind not in HARMLESS and not self.budget.allows(outcome.at_stake):
             outcome.stopped.add(node.name)
             events.warning(pv, "DriftStopped", f"{_found(wrong)}, but {_over_budget(outcome)}; {_GO_AHEAD}")
             return
@@ -201,15 +209,15 @@ class Drift:
         if wrong.kind == "unmapped":
             attacher.clean(node)  # The agent then reports a dead mount, and failover restarts its pods.
             return "the node has cut the device off"
-        if wrong.kind == "unreported":
+        if wrong.kind in HARMLESS:
             assert pv.spec.flex_volume
             locator = attacher.attach(Options(pv.name, pv.volume, given=pv.spec.flex_volume.options), node)
             self._runtime.leadership.check()
             node_edits.report_attached(api, node, pv.attachment, str(locator))
-            return "added it there"
+            return "added it there" if wrong.kind == "unreported" else "attached it again"
         if not attacher.backend.can_fence and self._survey.state(node) != "alive":
             self._proofs.require(attacher.backend, attacher.host(node))
-        attacher.fence(pv.name, node)
+        attacher.fence(pv.volume, node)  # A PV that was never attached has no alias on the storage.
         self._runtime.leadership.check()
         node_edits.release(api, node, [pv.attachment], uid)
         return "unmapped it"
@@ -276,4 +284,5 @@ def _found(wrong: Disagreement) -> str:
         "forgotten": f"{volume} is mapped to {node}, where nothing uses it",
         "unmapped": f"{volume} is mounted on {node}, but was unmapped on the storage",
         "unreported": f"{volume} is mapped to {node}, but is missing from its volumesAttached",
+        "unfinished": f"{volume} is recorded on {node}, which may not log in to it",
     }[wrong.kind]

@@ -8,10 +8,13 @@ from msgspec import Struct
 from flexdriver.control.failover.keys import quarantine_of
 from flexdriver.control.failover.situation import Situation, Use
 
-Kind = Literal["forgotten", "unmapped", "unreported"]
+Kind = Literal["forgotten", "unmapped", "unreported", "unfinished"]
 
-PATIENCE: Mapping[Kind, float] = {"forgotten": 60, "unmapped": 0, "unreported": 60}
-"""For how long each must be seen. Kubernetes' own attach and detach pass through two of them."""
+HARMLESS: Set[Kind] = {"unreported", "unfinished"}
+"""Their repair is an attach that Kubernetes has asked for."""
+
+PATIENCE: Mapping[Kind, float] = {"forgotten": 60, "unmapped": 0, "unreported": 60, "unfinished": 60}
+"""For how long each must be seen. Kubernetes' own attach and detach pass through most of them."""
 
 
 class Disagreement(Struct, frozen=True, order=True):
@@ -19,6 +22,7 @@ class Disagreement(Struct, frozen=True, order=True):
     forgotten: the storage maps it to a node on which nothing uses it.
     unmapped: the node has it mounted, and the storage does not map it there.
     unreported: a pod waits for it, the storage maps it, and the Node's status does not say so.
+    unfinished: a pod waits for it and the node is its recorded holder, but may not log in.
     """
 
     kind: Kind
@@ -26,7 +30,9 @@ class Disagreement(Struct, frozen=True, order=True):
     use: Use
 
 
-def disagreements(situation: Situation, driver: str, held: Set[Use], running: bool) -> set[Disagreement]:
+def disagreements(
+    situation: Situation, driver: str, held: Set[Use], running: bool, can_fence: bool = True
+) -> set[Disagreement]:
     """held has a Use for each PV of each volume that the node holds. running: the agent is to be believed."""
     wanted = {use for pod in situation.pods for use in situation.uses(pod)}
     waiting = {
@@ -42,6 +48,10 @@ def disagreements(situation: Situation, driver: str, held: Set[Use], running: bo
     found: dict[Kind, Set[Use]] = {"forgotten": held - busy if all_known else set()}
     if running:
         found["unreported"] = (held & waiting) - situation.attached
+        if not can_fence:
+            staying = (pod for pod in situation.pods if not pod.metadata.deletion_timestamp)
+            needed = {use for pod in staying for use in situation.uses(pod)}
+            found["unfinished"] = (held & needed & situation.attached) - situation.mounted
         if not quarantine_of(situation.node):  # Else the unmap was a fence, and the way back sees to it.
             found["unmapped"] = situation.mounted - situation.dead_mounts - held
     name = situation.node.name
