@@ -99,9 +99,14 @@ class Agent:
             if review := now >= next_review:
                 next_review = now + _REVIEW_EVERY
             if table.poll(0) or review:
-                upkeep.review(paths_too=review)
-                self._publish_soon()
+                self._review(upkeep, in_full=review)
             time.sleep(_TICK)
+
+    def _review(self, upkeep: Upkeep, *, in_full: bool) -> None:
+        if in_full:  # A restored etcd may bring back the very version that the last write corrected.
+            self._published = None
+        upkeep.review(paths_too=in_full)
+        self._publish_soon()
 
     def _follow_config(self) -> None:
         complaint = self._config.complaint
