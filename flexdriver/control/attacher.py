@@ -206,6 +206,7 @@ class Attacher:
         if not resuming and self.site.note_of(volume).offered_to:
             self.site.change_note(volume.name, _withdraw_offer)
         with self._queue(host).mapping(volume.name, partial(self.storage.held_by, host), resuming):
+            self._require_same_machine(host)
             holders = self._change("map", volume, host)
         if not resuming and _among(host, holders) and len(holders) > 1:
             log.warning("lost a race for %s; unmapping it from %s again", volume.name, host.name)
@@ -213,6 +214,12 @@ class Attacher:
         _refuse_others(volume, host, holders)
         if not holders:
             raise UnreachableError(f"the storage accepted the map of {volume.name}, but does not list it")
+
+    def _require_same_machine(self, host: Host) -> None:
+        """Rule 13: an agent that has just taken over the name cannot say that the old host is clean."""
+        was, now = host.node, self.site.node(host.node.name)
+        if (was.iqns, was.wwpns, was.provider_id) != (now.iqns, now.wwpns, now.provider_id):
+            raise BusyError(f"{was.name} has become another machine, or has a new initiator; try again")
 
     def _unmap(self, volume: Volume, host: Host) -> list[Holder]:
         """Return the holders that are left."""

@@ -37,14 +37,21 @@ class NodeConfig:
         self.complaint = complaint
         return (self.in_use.state_dir, kubeconfig_of(self.in_use)) != (old.state_dir, kubeconfig_of(old))
 
-    def require_in_step(self, backend: str) -> None:
-        """Raise if call-outs now record this backend's devices where no sweep would find them."""
+    def require_in_step(self, backend: str, listed: set[str]) -> None:
+        """Raise if call-outs record devices where no sweep of this backend finds them. listed has disks."""
         if self._moved:
             raise RefusedError(self._moved)
         if backend not in self.in_use.backends:
             raise RefusedError(
                 f"this node's config has no table [backends.{backend}]; if it was renamed, name it so again"
             )
+        for table, volumes in survey(self.in_use.state_dir).items():
+            for volume in volumes if table not in self.in_use.backends else ():
+                if volume.disk not in listed:
+                    raise RefusedError(
+                        f"{volume.pv} was mounted under [backends.{table}], which the config no longer has, "
+                        "so its device may be stale; drain the node and reboot it"
+                    )
 
 
 def load_cluster_config() -> Config:

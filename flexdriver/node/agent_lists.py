@@ -99,7 +99,7 @@ class Lists:
                 self._state_dir, check_name(backend, "backend"), listed, was_taken, self._config.in_use
             )
             if backend in record.spec.hosts:
-                self._config.require_in_step(backend)
+                self._config.require_in_step(backend, {locator.disk for locator in listed})
         except Exception as error:
             self._errors[backend] = describe(error)
             raise
