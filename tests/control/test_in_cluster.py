@@ -28,10 +28,15 @@ def leader(world):
     return controller.attacher
 
 
+def give_initiator(world, node):
+    world.machines[node].iqn = IQN
+    world.store.patch("noderecords", node, {"status": {"iqns": [IQN]}})
+
+
 @pytest.fixture
 def twins(world):
     for node in "b", "c":
-        world.store.patch("noderecords", node, {"status": {"iqns": [IQN]}})
+        give_initiator(world, node)
     leader(world).attach(options("spare"), "b")
 
 
@@ -136,7 +141,7 @@ def test_the_record_has_the_latest_locator_for_as_long_as_the_node_holds_the_vol
 @pytest.mark.parametrize("host", [IQN, None], ids=["another host", "no host"])
 def test_a_node_whose_identity_has_changed_is_not_called_detached(world, host):
     attacher = leader(world)
-    world.store.patch("noderecords", "a", {"status": {"iqns": [IQN]}})
+    give_initiator(world, "a")
     if host is None:
         attacher.backend.host = Mock(side_effect=AbsentError("no such host"))
     assert leader(world).is_attached("v0", "a")
@@ -147,7 +152,7 @@ def test_a_node_whose_identity_has_changed_is_not_called_detached(world, host):
 
 
 def test_a_node_whose_identity_has_changed_gets_nothing_until_its_old_host_is_empty(world):
-    world.store.patch("noderecords", "a", {"status": {"iqns": [IQN]}})
+    give_initiator(world, "a")
     with pytest.raises(RefusedError, match="v0 is still mapped to a, which was the node a until"):
         leader(world).attach(options("spare"), "a")
     assert not any(device.cut for device in world.machines["a"].devices.values())

@@ -66,6 +66,12 @@ class Store:
         self._on_change(plural, key)
         return old
 
+    def back_up(self):
+        return {plural: objects.copy() for plural, objects in self.objects.items()}
+
+    def restore(self, backup):
+        self.objects = {plural: objects.copy() for plural, objects in backup.items()}
+
 
 class ModelApi(Api):
     def __init__(self, store, step, delete_pod):
@@ -104,8 +110,12 @@ class ModelApi(Api):
         if name:
             return store.get(plural, key)
         node = query["fieldSelector"].removeprefix("spec.nodeName=")
+        label, _, value = query["labelSelector"].partition("=")
         items = [
-            each for each in store.all(plural).values() if not node or each["spec"].get("nodeName") == node
+            each
+            for each in store.all(plural).values()
+            if (not node or each["spec"].get("nodeName") == node)
+            and (not value or each["metadata"].get("labels", {}).get(label) == value)
         ]
         return {"metadata": {}, "items": items}
 
@@ -115,19 +125,23 @@ class Watcher:
 
     def __init__(self, store, mirrors):
         self._store = store
-        self._seen = {mirror: {} for mirror in mirrors}
+        self._seen = dict.fromkeys(mirrors)
 
     def catch_up(self):
         for mirror, seen in self._seen.items():
-            prefix = mirror._namespace and f"{mirror._namespace}/"
-            now = {
-                key: each
-                for key, each in self._store.all(mirror._kind.PLURAL).items()
-                if key.startswith(prefix)
-            }
-            for key in sorted(seen.keys() | now.keys()):
-                if seen.get(key) is not now.get(key):
+            now = self._store.all(mirror._kind.PLURAL)
+            if now == seen:
+                continue
+            seen, self._seen[mirror] = seen or {}, now.copy()
+            changed = [key for key, each in now.items() if seen.get(key) is not each]
+            for key in sorted([*changed, *seen.keys() - now.keys()]):
+                if _selects(mirror, key):
                     mirror._apply(key, msgspec.convert(now[key], mirror._kind) if key in now else None)
-            self._seen[mirror] = now
-            mirror.synced.set()
-            mirror.watching_since = 1
+            if not mirror.watching_since:
+                mirror.synced.set()
+                mirror.watching_since = 1
+
+
+def _selects(mirror, key):
+    namespace, _, name = key.rpartition("/")
+    return mirror._namespace in ("", namespace) and mirror._fields in ("", f"metadata.name={name}")

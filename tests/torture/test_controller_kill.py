@@ -16,7 +16,7 @@ from flexdriver.errors import RefusedError
 from flexdriver.locator import Chap
 from tests.node.machine import NODE, machine
 from tests.torture.test_node_kill import dies_at
-from tests.torture.world import NODES, SETTLE_TIME, Controller, Crash, World
+from tests.torture.world import SETTLE_TIME, Controller, Crash, World
 
 __all__ = ["machine"]
 
@@ -115,11 +115,10 @@ def test_a_process_that_is_killed_and_repeated_ends_as_a_clean_run(machine, numb
 # In a cluster: the controller between a modelled API server, storage and nodes
 
 CHAP = Chap("user", "a-chap-secret")
-KEY = sealing.new_private_key()
 STORAGE = {
     "array": {},
     "unfenced": {"can_fence": False},
-    "open": {"can_fence": False, "admits_any_host": True},
+    "open": {"can_fence": False, "admits_any_host": True, "reuses_addresses": False},
 }
 
 
@@ -132,17 +131,9 @@ class MortalWorld(World):
     def __init__(self, **traits):
         super().__init__(**traits)
         self.traits["chap"] = CHAP
-        for node in NODES:
-            self.store.patch("noderecords", node, {"status": {"publicKey": sealing.public_key(KEY)}})
+        self.array.sizes["new"] = 1
         self.restart()
         self.site.change_note("new", lambda _: VolumeNote("array", "new", origin="empty"))
-
-    def _populate(self):
-        super()._populate()
-        self.array.sizes["new"] = 1
-        if self.traits.get("admits_any_host"):
-            for volume, node in itertools.product(self.array.sizes, NODES):
-                self.array.map(volume, node)
 
     @property
     def site(self):
@@ -184,14 +175,16 @@ class MortalWorld(World):
         for seconds in 0, SETTLE_TIME:
             self.now += seconds
             controller.watcher.catch_up()
-            for node in NODES:
-                controller.registrar.reconcile(node)
-                self.run_agent(node)
-        self.write()
+            for node in self.nodes:
+                controller.attacher.in_flight.unsettled(node)
+                self.run_node(node, kubelet=False)
         records = {name: record["spec"] for name, record in self.store.all("noderecords").items()}
         return {
             "maps": self.array.maps,
-            "machines": self.machines,
+            "devices": {
+                name: [vars(device) for device in machine.devices.values()]
+                for name, machine in self.machines.items()
+            },
             "notes": self.site.notes(),
             "secrets": {name: secret["data"] for name, secret in self.store.all("secrets").items()},
             "hosts": {name: spec.get("hosts") for name, spec in records.items()},
@@ -200,7 +193,7 @@ class MortalWorld(World):
             ],
             "locators": {name: spec.get("locators", {}).get("array", {}) for name, spec in records.items()},
             "logins": {
-                (name, disk): sealing.unseal(sealed, KEY)
+                (name, disk): sealing.unseal(sealed, self.machines[name].private_key)
                 for name, spec in records.items()
                 for disk, sealed in spec.get("logins", {}).get("array", {}).items()
             },
@@ -229,7 +222,7 @@ def attach_while_another_node_holds_it(world):
 
 def detach_after_an_unmount(world):
     world.answer("attach", "v0", "a")  # For its login.
-    del world.machines["a"].devices["v0"], world.machines["a"].saved["v0"]
+    world.machines["a"].unmount("v0")
     world.run_agent("a")
     return "detach", "v0", "a"
 

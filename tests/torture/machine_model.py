@@ -1,0 +1,342 @@
+"""A machine's kernel in memory, under the real agent and the real code that connects and releases volumes.
+
+A device whose LUN is unmapped queues its writes, and they land on whatever appears at that number.
+"""
+
+import hashlib
+import itertools
+from base64 import b64encode
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+from msgspec.structs import replace
+
+from flexdriver import files, sealing
+from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.kube.work import WorkQueue
+from flexdriver.locator import Locator
+from flexdriver.node import (
+    agent,
+    agent_config,
+    agent_holder,
+    agent_volumes,
+    calls,
+    filesystem,
+    holder,
+    identity,
+    mountinfo,
+    mounts,
+    sweep,
+    ubiquity,
+)
+from flexdriver.node.connect import connect
+from flexdriver.node.state import StateFile
+from flexdriver.node.transport import Transport, transport_for
+from flexdriver.protocol import Options
+from tests.torture.api_model import ModelApi, Watcher
+from tests.torture.memory_files import MemoryPath
+from tests.torture.seams import SEAMS, TurnQueue
+
+STATES = ("up", "no kubelet", "cut", "frozen", "off")
+"""cut: from Kubernetes, not from the storage."""
+_REVIEW_EVERY = 10
+
+
+@dataclass(eq=False)
+class Device:
+    volume: str
+    host: str
+    lun: int
+    number: int
+    generation: int = 0
+    """How often its volume had been mounted anywhere, this mount included. 0 until it is mounted."""
+    queued: bool = False
+    cut: bool = False
+
+    def stat(self):
+        return SimpleNamespace(st_rdev=self.number)
+
+
+class Mount(mountinfo.Mount, frozen=True):
+    def device_path(self):
+        return next(each for each in Machine.current.devices.values() if each.number == self.device)
+
+
+class Machine:
+    current = None
+    """The one whose code is running."""
+
+    def __init__(self, world, name, iqn=""):
+        self.world, self.name = world, name
+        self.iqn = self.first_iqn = iqn
+        self.private_key = b64encode(hashlib.sha256(f"{name} {iqn}".encode()).digest()).decode()
+        self.state = "up"
+        self.well_since = None
+        """Since when both witnesses have been able to see that it is alive."""
+        self.devices = {}
+        """By volume."""
+        self.mounts = {}
+        """By path."""
+        self.pods = {}
+        """kubelet's own idea: a PV to the key of the pod that it is for, or to None while it unmounts."""
+        self.fenced = set()
+        """Volumes whose pods flexdriver has taken from it, while it still has their devices."""
+        self.files = {}
+        self.state_dir = MemoryPath(self.files, "/state")
+        self.numbers = itertools.count(1)
+        self.boot_id = f"boot-{next(world.numbers)}"
+        self.agent = None
+
+    @property
+    def host(self):
+        """What the storage takes a new login for."""
+        return self.iqn or self.name
+
+    @property
+    def config(self):
+        return replace(self.world.config, state_dir=self.state_dir)
+
+    @property
+    def is_reachable(self):
+        return self.state in ("up", "no kubelet")
+
+    def set_state(self, state):
+        was, self.state = self.state, state
+        if not self.is_reachable:
+            self.well_since = None
+        if state == "off":
+            for lost in self.devices, self.mounts, self.fenced:
+                lost.clear()
+            self.agent = None
+        elif was == "off":
+            self.boot_id = f"boot-{next(self.world.numbers)}"
+            self.run_agent()
+            for pv in self.pods:  # Leftover pod directories: kubelet mounts without asking.
+                self.mount(pv, None)
+        self.world.invariants.land_queued_writes()
+
+    @contextmanager
+    def running(self):
+        before, Machine.current = Machine.current, self
+        try:
+            with SEAMS:
+                yield
+        finally:
+            Machine.current = before
+
+    def run_agent(self):
+        if self.is_reachable:
+            with self.running():
+                self.agent = self.agent or AgentProcess(self)
+                self.agent.run()
+
+    def target_of(self, device):
+        """Return the volume that a device's I/O reaches now."""
+        if device.cut:
+            return None
+        array = self.world.array
+        if self.world.admits_any_host or (array.revokes_nothing and device.generation):
+            return device.volume
+        return array.at(device.host, device.lun)
+
+    def write(self):
+        for device in self.devices.values():
+            device.queued = bool(device.generation) and not device.cut
+
+    # kubelet's call-outs
+
+    def has_mounted(self, pv):
+        return f"/pods/{pv}" in self.mounts
+
+    def mount(self, pv, locator, size=0):
+        """waitforattach, mountdevice, expandfs if a size is given, and mount. Return whether all worked."""
+        config, options = self.config, Options(pv, self.world.volume_of(pv))
+        backend, staging = config.all_backends()[0], f"/staging/{pv}"
+        file = StateFile.of(self.state_dir, backend.name, pv)
+        with self.running():
+            try:
+                state, device = connect(file, options, locator and Locator.parse(locator))
+                file.write(state, staging=staging, used=True)
+                self._add_mount(staging, device)
+                if size:
+                    calls.expand(config, backend, options, "", Path(staging), size)
+            except DriverError as error:
+                self.world.log(f"  {self.name}: {error}")
+                return False
+        self._add_mount(f"/pods/{pv}", device)
+        return True
+
+    def unmount(self, pv):
+        """unmount and unmountdevice. Return whether both worked."""
+        self.mounts.pop(f"/pods/{pv}", None)
+        with self.running():
+            try:
+                if f"/staging/{pv}" in self.mounts:
+                    calls.unmount_device(self.config, Path(f"/staging/{pv}"))
+            except DriverError as error:
+                self.world.log(f"  {self.name}: {error}")
+                return False
+        return True
+
+    def _add_mount(self, path, device):
+        if not device.generation:
+            device.generation = self.world.invariants.count_mount(device.volume)
+        self.mounts[path] = Mount(next(self.numbers), 0, device.number, "/", path, ("rw",), "ext4", "", ())
+
+
+class ModelTransport(Transport):
+    def __init__(self, locator, state_dir):
+        super().__init__(locator, state_dir)
+        self._machine = Machine.current
+        self._volume = locator.id.removeprefix("naa.")
+
+    @property
+    def _device(self):
+        return self._machine.devices.get(self._volume)
+
+    def connect(self, chap):
+        machine = self._machine
+        device = self._device or Device(
+            self._volume, machine.host, int(self.locator.one("lun")), next(machine.numbers)
+        )
+        self.verify(device)
+        machine.devices[self._volume] = device
+        return device
+
+    def verify(self, device):
+        if self._machine.target_of(device) != self._volume:
+            raise RefusedError(f"the device is not {self._volume}")
+
+    def device_numbers(self):
+        return {self._device.number} if self._device else set()
+
+    def release(self):
+        if self._device:
+            _require_flushed(self._device)
+            self.remove()
+
+    def cut_off(self):
+        if device := self._device:
+            self._machine.world.invariants.before_cut(self._machine, device)
+            device.cut, device.queued = True, False
+            self._machine.fenced.discard(self._volume)
+
+    def remove(self):
+        if any(each.device in self.device_numbers() for each in self._machine.mounts.values()):
+            raise BusyError(f"the device of {self._volume} is open")
+        self._machine.devices.pop(self._volume, None)
+        self._machine.fenced.discard(self._volume)
+
+    def grow(self, size):
+        if self._machine.world.array.sizes[self._volume] < size:
+            raise BusyError(f"{self._volume} has not grown")
+
+
+class AgentProcess:
+    """The real agent. Its queues are worked off, and its watch is read, only when it is given a turn."""
+
+    def __init__(self, machine):
+        self._machine, self.world = machine, machine.world
+        self.queues = []
+        self.answer = None
+        """Answers a call-out's question about the holder, once the socket is open."""
+        self._mounts, self._next_review = None, 0
+        machine.agent = self
+        self.api = ModelApi(machine.world.store, self._request, None)
+        self._agent = agent.Agent(None)
+        self._agent._records.start = lambda: None
+        self._agent._watch_machine = lambda upkeep: setattr(self, "_upkeep", upkeep)
+        self._agent.run()
+        self._watcher = Watcher(machine.world.store, [self._agent._records])
+
+    def run(self):
+        machine = self._machine
+        self._watcher.catch_up()
+        if is_due := self._next_review <= self.world.now:
+            self._next_review = self.world.now + _REVIEW_EVERY
+            self._agent._follow_config()
+        if is_due or self._mounts != machine.mounts:
+            self._mounts = machine.mounts.copy()
+            self._agent._review(self._upkeep, in_full=is_due)
+        for queue in reversed(self.queues):  # The one that publishes was made first.
+            queue.work_off()
+
+    def _request(self, kind, carry_out):
+        if not self._machine.is_reachable:
+            raise UnreachableError("no route to the API server")
+        return carry_out()
+
+
+class _Thread:
+    def __init__(self, target, args=(), **_):
+        self.start = lambda: target(*args)
+
+    def join(self, timeout=None):
+        pass
+
+
+def _require_flushed(device):
+    if device.queued:
+        raise BusyError(f"the writes to {device.volume} have not reached the storage")
+
+
+def _serve_questions(state_dir, api, node, key):
+    Machine.current.agent.answer = partial(agent_holder._answer, api, node, key)
+
+
+def _require_holder(state_dir, question):
+    process = Machine.current.agent
+    if not (process and process.answer):
+        raise UnreachableError("the agent is not running")
+    if not (answer := process.answer(question)).holds:
+        raise RefusedError(answer.reason)
+
+
+def _size_of(device, staged):
+    return Machine.current.world.array.sizes[device.volume]
+
+
+SEAMS.put_throughout("flexdriver.node", files.write_atomically, MemoryPath.write_bytes)
+SEAMS.put_throughout("flexdriver.node", files.locked, lambda *_, **__: nullcontext())
+SEAMS.put_throughout("flexdriver.node", files.sync_folder, lambda folder: None)
+SEAMS.put_throughout("flexdriver.node", transport_for, ModelTransport)
+SEAMS.put_throughout(
+    "flexdriver.node", WorkQueue, lambda *given, **named: TurnQueue(Machine.current.agent, *given, **named)
+)
+SEAMS.put(
+    agent,
+    Api=lambda *_: Machine.current.agent.api,
+    machine_findings=lambda config: [],
+    serve_questions=_serve_questions,
+    signal=SimpleNamespace(signal=lambda *_: None, SIGTERM=0, SIGINT=0),
+    this_node=lambda: Machine.current.name,
+)
+SEAMS.put(agent_config, load_config=lambda: Machine.current.config)
+SEAMS.put(agent_volumes, Path=lambda text: MemoryPath(Machine.current.files, text))
+SEAMS.put(filesystem, size_of=_size_of)
+SEAMS.put(holder, require_holder=_require_holder)
+SEAMS.put(
+    identity,
+    boot_id=lambda: Machine.current.boot_id,
+    iqns=lambda: (Machine.current.iqn,) if Machine.current.iqn else (),
+    wwpns=tuple,
+)
+SEAMS.put(mountinfo, read=lambda: list(Machine.current.mounts.values()), canonical=lambda path: path)
+SEAMS.put(
+    mounts,
+    flush=lambda path: _require_flushed(Machine.current.mounts[str(path)].device_path()),
+    has_failed=lambda mounted: mounted.device_path().cut,
+    unmount=lambda path: Machine.current.mounts.pop(str(path), None),
+    unmount_dead=lambda mounted: Machine.current.mounts.pop(mounted.path),
+)
+SEAMS.put(
+    sweep,
+    threading=SimpleNamespace(Thread=_Thread),
+    _device_path=lambda number: number,
+    _is_mounted_in_container=lambda device: False,
+)
+SEAMS.put(sealing, new_private_key=lambda: Machine.current.private_key)
+SEAMS.put(ubiquity, sweep=lambda *_: None)

@@ -1,0 +1,98 @@
+"""Single stories in the model, for faults that take the controller, an agent and Kubernetes to show."""
+
+import pytest
+from msgspec.structs import replace
+
+from flexdriver.errors import BusyError, DisputedError
+from flexdriver.protocol import Options
+from tests.torture.kubernetes_model import TWIN
+from tests.torture.machine_model import Machine
+from tests.torture.world import CONFIG, TABLE, World
+
+ADMITS_ANY_HOST = {"can_fence": False, "admits_any_host": True, "reuses_addresses": False}
+
+
+def run(world, seconds):
+    for _ in range(seconds // 10):
+        world.round(10, verify=True)
+
+
+def reboot(world, node):
+    for state in "off", "up":
+        world.machines[node].set_state(state)
+
+
+@pytest.mark.parametrize("initiator", ["", "iqn.2000-01.test:new"])
+def test_a_pod_starts_again_after_a_fence_that_was_broken_off(initiator):
+    world = World(preferred=None, **ADMITS_ANY_HOST)
+    attacher = world.controllers[world.leader].attacher
+    attacher.storage.revoke(attacher.storage.find("v0"), attacher.host("a"))
+    world.machines["a"].iqn = initiator
+    reboot(world, "a")
+    assert not world.machines["a"].has_mounted("v0")
+    run(world, 120)
+    assert world.machines["a"].has_mounted("v0")
+
+
+def test_a_pod_starts_again_where_the_note_has_outlived_the_map():
+    world = World(preferred=None, can_fence=False)
+    del world.array.maps["v0", "a"]
+    reboot(world, "a")
+    run(world, 120)
+    assert world.machines["a"].has_mounted("v0")
+
+
+def test_a_forgotten_map_is_undone_through_a_pv_that_was_never_attached():
+    world = World(preferred=None)
+    world.array.map("v0", "b")
+    run(world, 120)
+    assert any(f"DriftRepaired b: {TWIN} is mapped to b" in line for _, line in world.trace)
+    assert world.array.holders("v0") == ["a"]
+
+
+def test_a_released_pv_does_not_cut_the_device_that_its_twin_has_mounted():
+    world = World(preferred=None)
+    machine, locator = world.machines["a"], world.kubernetes.attached("a")["v0"]
+    assert machine.unmount("v0")
+    assert machine.mount(TWIN, locator)
+    world.array.unlisted.add("v0")
+    with pytest.raises(DisputedError):
+        world.controllers[world.leader].attacher.clean("a")
+    assert not machine.devices["v0"].cut
+
+
+def test_an_agent_repeats_a_report_that_a_restore_has_undone():
+    world = World(preferred=None)
+    run(world, 10)
+    backup = world.store.back_up()
+    world.machines["a"].unmount("v0")
+    for _ in range(2):
+        world.store.restore(backup)
+        world.now += 10
+        world.run_agent("a")
+        assert not world.store.get("noderecords", "a")["status"].get("volumes")
+
+
+def test_a_newcomer_does_not_answer_for_the_host_of_the_machine_that_had_its_name():
+    world = World(preferred=None)
+    world.array.sizes["spare"] = 1
+    world.machines["a"].set_state("cut")
+    del world.array.maps["v0", "a"]
+    world.machines["a"] = Machine(world, "a", "iqn.2000-01.test:new")
+    with pytest.raises(BusyError, match="a has become another machine"):
+        world.controllers[world.leader].attacher.attach(Options("spare", "spare"), "a")
+    assert world.array.holders("spare") == []
+
+
+def test_a_stale_device_that_was_recorded_under_another_table_name_holds_back_a_map():
+    world = World(preferred=None)
+    world.array.sizes["spare"] = 1
+    machine, locator = world.machines["a"], world.kubernetes.attached("a")["v0"]
+    machine.unmount("v0")
+    attacher = world.controllers[world.leader].attacher
+    world.config = replace(CONFIG, backends={"renamed": TABLE})
+    assert machine.mount("v0", locator)
+    world.config = CONFIG
+    del machine.files["/state/node/volumes/array/v0.json"], world.array.maps["v0", "a"]
+    with pytest.raises(BusyError, match=r"v0 was mounted under \[backends.renamed\]"):
+        attacher.attach(Options("spare", "spare"), "a")
