@@ -19,10 +19,9 @@ FAST_CONFIG = '[failover]\nafter = "3s"'
 QUICK_ELECTION = ("--leader-elect-lease-duration=8s", "--leader-elect-renew-deadline=7s")
 
 
-def start_fast_lab(workers=2, masters=1):
-    return DriverCluster.start(
-        workers, masters, extra_config=FAST_CONFIG, kubelet=FAST_KUBELET, controller_manager=QUICK_ELECTION
-    )
+def start_fast_lab(workers=2, masters=1, **options):
+    fast = {"extra_config": FAST_CONFIG, "kubelet": FAST_KUBELET, "controller_manager": QUICK_ELECTION}
+    return DriverCluster.start(workers, masters, **fast, **options)
 
 
 class Scene:

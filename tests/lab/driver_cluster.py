@@ -53,15 +53,35 @@ class DriverCluster(Cluster):
         """Install or upgrade: by default to the working tree's source, with the config unchanged."""
         image = image or driver_image.build()
         config = config or self.current_config()
-
-        def load(node):
-            if not (loaded := node.path(f"/var/lib/image-{image.tag}")).exists():
-                node.import_image(image.archive)
-                loaded.touch()
-
-        self.on_each(load)
+        self._load(image)
         installation.install(self, image, config, "overlays/loop", self._patches())
         self._wait_for_config(config)
+
+    def offer(self, image):
+        """Apply an image's manifests, but leave each machine as it is until `switch`."""
+        self._load(image)
+        names, held = ("flexdriver-node", "flexdriver-controller"), {"type": "OnDelete"}
+        holds = [installation.daemon_set_patch(name, {}, updateStrategy=held) for name in names]
+        installation.apply(self, image, self.current_config(), "overlays/loop", [*self._patches(), *holds])
+
+        def is_noticed(each):
+            return each["status"]["observedGeneration"] == each["metadata"]["generation"]
+
+        wait_until(lambda: all(map(is_noticed, self.list("daemonsets", NAMESPACE))), "the new manifests")
+
+    def switch(self, node, image):
+        """Replace a machine's pods of the driver with those of the image that is on offer."""
+
+        def pods():
+            return self.list("pods", NAMESPACE, fields=f"spec.nodeName={node.name}")
+
+        def is_done():
+            images = [pod["spec"]["containers"][0]["image"] for pod in pods() if is_ready(pod)]
+            return images == [f"{driver_image.NAME}:{image.tag}"] * len(before)
+
+        for pod in (before := pods()):
+            self.delete("pod", pod["metadata"]["name"], NAMESPACE)
+        wait_until(is_done, f"{node.name} to run {image.tag}", timeout=300)
 
     def config_with_wrong_path(self):
         """The current config, but for a folder of volumes that exists and is empty."""
@@ -151,6 +171,14 @@ class DriverCluster(Cluster):
             f"an event of {name} with {text!r}",
             timeout,
         )
+
+    def _load(self, image):
+        def load(node):
+            if not (loaded := node.path(f"/var/lib/image-{image.tag}")).exists():
+                node.import_image(image.archive)
+                loaded.touch()
+
+        self.on_each(load)
 
     def _wait_for_config(self, config):
         def is_installed():

@@ -28,14 +28,16 @@ class Image:
     """NAME:tag, as a file for `ctr images import`."""
 
     tag: str
+    source: Path = REPOSITORY
+    """The tree whose manifests go with it."""
 
     @property
     def archive(self):
         return _FOLDER / f"{self.tag}.tar"
 
 
-def build(package=PACKAGE, extras=""):
-    """Return the image of the working tree, with `package` as its flexdriver/ folder."""
+def build(package=PACKAGE, extras="", source=REPOSITORY):
+    """Return the image of a tree, with `package` as its flexdriver/ folder."""
     is_own = package == REPOSITORY / "flexdriver"
     last = _FOLDER / f"last{extras}"
     if is_own and os.environ.get("LAB_IMAGE") == "last" and last.exists():
@@ -45,9 +47,9 @@ def build(package=PACKAGE, extras=""):
             _build_base()
     with FileLock(_FOLDER / "build.lock"), tempfile.TemporaryDirectory() as context:
         # From a copy, so that an edit during the build cannot end up under the wrong tag.
-        run("cp", "-a", *(REPOSITORY / name for name in _INPUTS), context)
+        run("cp", "-a", *(source / name for name in _INPUTS), context)
         shutil.copytree(package, Path(context, "flexdriver"), ignore=shutil.ignore_patterns("__pycache__"))
-        image = Image(_digest(Path(context), extras))
+        image = Image(_digest(Path(context), extras), source)
         if not image.archive.exists():
             _build(image, context, extras)
         image.archive.touch()
@@ -56,6 +58,17 @@ def build(package=PACKAGE, extras=""):
         for old in sorted(_FOLDER.glob("*.tar"), key=os.path.getmtime)[:-_ARCHIVES_KEPT]:
             old.unlink()
     return image
+
+
+def build_commit(commit):
+    """Return the image of a commit of this repository, made with that commit's own packaging."""
+    source = BUILD / "releases" / commit
+    with first_use(source) as missing:
+        if missing:
+            source.mkdir()
+            run("git", "-C", REPOSITORY, "archive", f"--output={source}/tree.tar", commit)
+            run("tar", "--extract", "--file=tree.tar", cwd=source)
+    return build(source / "flexdriver", source=source)
 
 
 def _digest(context, extras):
@@ -70,7 +83,8 @@ def _build(image, context, extras):
     bud = ("bud", "--layers", "--pull-never", "--file=Dockerfile.flex")
     bud += (f"--build-arg=BASE={_BASE}", f"--build-arg=EXTRAS={extras}")
     # The slow stage gets a name, so that pruning leaves it for the next build.
-    _buildah(*bud, "--target=layers", f"--tag=localhost/layers:with{extras.replace(',', '-')}", context)
+    tree = "own" if image.source == REPOSITORY else image.source.name
+    _buildah(*bud, "--target=layers", f"--tag=localhost/layers:{tree}{extras.replace(',', '-')}", context)
     _buildah(*bud, "--tag=localhost/built", context)
     partial = _FOLDER / "partial"
     partial.unlink(missing_ok=True)

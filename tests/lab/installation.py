@@ -7,7 +7,7 @@ import time
 
 from tests.lab import driver_image
 from tests.lab.kube import is_ready, restarts
-from tests.lab.tools import MINOR, REPOSITORY
+from tests.lab.tools import MINOR
 from tests.lab.waiting import wait_until
 
 NAMESPACE = "flexdriver"
@@ -18,7 +18,7 @@ _SHIPPED_IMAGE = "registry.example.com/flexdriver"
 def overlay(kube, base, image, **kustomization):
     """Write a kustomization over a copy of daemonset/BASE, and return its folder."""
     copy = kube.kubeconfig.parents[1] / "daemonset"
-    shutil.copytree(REPOSITORY / "daemonset", copy, dirs_exist_ok=True)
+    shutil.copytree(image.source / "daemonset", copy, dirs_exist_ok=True)
     if not HAS_POLICIES:
         for file in copy.rglob("kustomization.yaml"):
             file.write_text(re.sub(r".*components/admission-policies.*\n", "", file.read_text()))
@@ -32,6 +32,12 @@ def overlay(kube, base, image, **kustomization):
 
 def install(kube, image, config, base=".", patches=()):
     """Apply the manifests, and wait for their pods. The nodes must have the image."""
+    apply(kube, image, config, base, patches)
+    hurry_config(kube)
+    wait_until_rolled_out(kube)
+
+
+def apply(kube, image, config, base, patches):
     generator = {"name": "flexdriver", "namespace": NAMESPACE, "behavior": "replace"}
     folder = overlay(
         kube,
@@ -42,16 +48,14 @@ def install(kube, image, config, base=".", patches=()):
     )
     (folder / "config.toml").write_text(config)
     kube.kubectl("apply", "--kustomize", folder)
-    hurry_config(kube)
-    wait_until_rolled_out(kube)
 
 
-def daemon_set_patch(name, pod_spec):
+def daemon_set_patch(name, pod_spec, **spec):
     return {
         "apiVersion": "apps/v1",
         "kind": "DaemonSet",
         "metadata": {"name": name, "namespace": NAMESPACE},
-        "spec": {"template": {"spec": pod_spec}},
+        "spec": {"template": {"spec": pod_spec}, **spec},
     }
 
 
