@@ -2,11 +2,11 @@
 
 import errno
 import fcntl
-import hashlib
 import os
 import signal
 import struct
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -81,7 +81,8 @@ def _range_locked(descriptor: int, home: Path, path: Path, shared: bool) -> Iter
 
 def _first_byte(folder: Path, path: Path) -> int:
     """Relative to folder, which a container may see under another name."""
-    return int.from_bytes(hashlib.sha256(bytes(path.relative_to(folder))).digest()[:7]) * 2
+    # Not hashlib, which would load OpenSSL into every call-out. Two paths with one sum only share a lock.
+    return zlib.crc32(bytes(path.relative_to(folder))) * 2
 
 
 def _lock_range(descriptor: int, command: int, kind: int, start: int, length: int) -> int:

@@ -92,6 +92,12 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: Calls to {{ $labels.call }} keep failing on the backend {{ $labels.backend }}.
+        - alert: FlexdriverReconcileFailing
+          expr: max by (service) (flexdriver_reconciles_failing) > 0
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: The {{ $labels.service }} has been failing for half an hour.
         - alert: FlexdriverConfigInvalid
           expr: flexdriver_config_valid == 0
           for: 5m

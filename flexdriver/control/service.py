@@ -4,12 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from prometheus_client import Gauge
+
 from flexdriver.control.runtime import Runtime
 from flexdriver.kube.mirror import Mirror
 from flexdriver.kube.objects import Object
 from flexdriver.kube.work import WorkQueue
 
 T = TypeVar("T", bound=Object)
+
+FAILING = Gauge("flexdriver_reconciles_failing", "Objects whose last reconcile failed.", ["service"])
 
 
 class Service(ABC):
@@ -19,6 +23,7 @@ class Service(ABC):
         self.runtime = runtime
         self.view = runtime.view
         self.queue = WorkQueue(name, self._handle, workers)
+        FAILING.labels(type(self).__name__.lower()).set_function(self.queue.failing)
         self._sources: list[tuple[Mirror[Any], Callable[[Any], Iterable[str]]]] = []
 
     def follow(self, mirror: Mirror[T], keys: Callable[[T], Iterable[str]]) -> None:

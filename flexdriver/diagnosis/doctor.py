@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from flexdriver.control.provisioning.grower import OWED
 from flexdriver.diagnosis.picture import Picture, condition
 from flexdriver.errors import DisputedError
 from flexdriver.findings import Finding
@@ -20,6 +21,7 @@ def cluster_findings(picture: Picture) -> Iterator[Finding]:
         yield from class_faults(picture, storage_class)
     for pv in picture.pvs.values():
         yield from pv_faults(picture, pv)
+        yield from _refused_changes(picture, pv) if picture.is_ours(pv.driver) else ()
 
 
 def storage_findings(report: StorageReport) -> Iterator[Finding]:
@@ -125,6 +127,17 @@ def pv_faults(picture: Picture, pv: PersistentVolume) -> Iterator[Finding]:
             "check the backend's installation, address and pool; "
             f"if it is there under another name: flexdriver volume adopt REFERENCE {pv.volume}; "
             f"to restore a snapshot: flexdriver volume create {pv.volume} --from SNAPSHOT",
+        )
+
+
+def _refused_changes(picture: Picture, pv: PersistentVolume) -> Iterator[Finding]:
+    claim = picture.claim_of(pv)
+    if claim and (owed := condition(claim.status.conditions, OWED)):
+        remedy = "mend that, or lower the claim's request; its pods run at the size that there is"
+        yield Finding("warning", f"claim {claim.key}", owed.message, remedy)
+    if not claim and (refusal := picture.last_warning(pv, prefix=("VolumeFailedDelete",))):
+        yield Finding(
+            "warning", f"PV {pv.name}", f"is not deleted: {refusal}", f"flexdriver explain pv/{pv.name}"
         )
 
 

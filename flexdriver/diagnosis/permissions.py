@@ -13,6 +13,7 @@ NEEDS = {
         "nodes": "watch patch",
         "nodes/status": "patch",
         "pods": "watch delete",
+        "pods/status": "patch",
         "persistentvolumes": "watch create patch delete",
         "persistentvolumeclaims": "watch patch",
         "persistentvolumeclaims/status": "patch",
@@ -25,7 +26,7 @@ NEEDS = {
         "tasks.flexdriver.io/status": "patch",
     },
     "flexdriver-agent": {
-        "noderecords.flexdriver.io": "watch",
+        "noderecords.flexdriver.io": "list watch",
         "noderecords.flexdriver.io/status": "patch",
     },
 }

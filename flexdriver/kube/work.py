@@ -36,6 +36,10 @@ class WorkQueue:
             for _ in range(min(self._workers, _FIRST_WORKERS)):
                 self._add_worker()
 
+    def failing(self) -> int:
+        """Return how many keys failed at their last try."""
+        return len(self._retry)
+
     def _add_worker(self) -> None:
         threading.Thread(target=self._work, name=f"{self._name} {self._started}", daemon=True).start()
         self._started += 1

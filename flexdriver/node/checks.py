@@ -24,7 +24,7 @@ from flexdriver.plugin_dir import DEFAULT_PLUGIN_DIR, SOCKET_NAME, driver_folder
 SAN_TYPES = ("ibm-connect", "ibm-svc", "targetd", "gluster-block")
 MASTER_SUBJECTS = ("kube-controller-manager", "controller")
 
-_TOOLS = ("mount", "umount", "blkid", "mkfs.ext4", "e2fsck", "resize2fs")
+_TOOLS = ("mount", "umount", "blkid", "wipefs", "mkfs.ext4", "e2fsck", "resize2fs")
 _XFS_TOOLS = ("mkfs.xfs", "xfs_growfs")
 _DAEMONS = ("kubelet", "kube-controller-manager")
 

@@ -1,0 +1,28 @@
+import msgspec
+
+from flexdriver.diagnosis.doctor import cluster_findings
+from flexdriver.diagnosis.picture import Picture
+from flexdriver.kube.objects import Event, PersistentVolume, PersistentVolumeClaim
+from tests.control.failover.objects import DRIVER
+
+SPEC = {"flexVolume": {"driver": DRIVER}, "claimRef": {"namespace": "ns", "name": "db"}}
+PVS = {"db": msgspec.convert({"metadata": {"name": "db", "uid": "1"}, "spec": SPEC}, PersistentVolume)}
+
+
+def warnings(**picture):
+    findings = cluster_findings(Picture(pvs=PVS, **picture))
+    return {each.subject: each.message for each in findings if each.level == "warning"}
+
+
+def test_a_growth_that_is_owed_is_named_with_its_cause():
+    owed = {"type": "ControllerResizeError", "status": "True", "message": "the pool is full"}
+    claim = {"metadata": {"namespace": "ns", "name": "db"}, "spec": {"volumeName": "db"}}
+    claim = msgspec.convert({**claim, "status": {"conditions": [owed]}}, PersistentVolumeClaim)
+    assert warnings(claims={"ns/db": claim}) == {"claim ns/db": "the pool is full"}
+
+
+def test_so_is_a_deletion_that_was_refused():
+    event = {"metadata": {"name": "e"}, "involvedObject": {"uid": "1"}, "reason": "VolumeFailedDelete"}
+    event = msgspec.convert({**event, "message": "another PV names it"}, Event)
+    assert warnings() == {}
+    assert warnings(warnings=[event]) == {"PV db": "is not deleted: another PV names it"}
