@@ -1,9 +1,10 @@
 import msgspec
 
 from flexdriver.diagnosis.doctor import cluster_findings
-from flexdriver.diagnosis.picture import Picture
+from flexdriver.diagnosis.picture import Picture, take_picture
 from flexdriver.kube.objects import Event, PersistentVolume, PersistentVolumeClaim
 from tests.control.failover.objects import DRIVER
+from tests.torture.api_model import ModelApi, Store
 
 SPEC = {"flexVolume": {"driver": DRIVER}, "claimRef": {"namespace": "ns", "name": "db"}}
 PVS = {"db": msgspec.convert({"metadata": {"name": "db", "uid": "1"}, "spec": SPEC}, PersistentVolume)}
@@ -26,3 +27,13 @@ def test_so_is_a_deletion_that_was_refused():
     event = msgspec.convert({**event, "message": "another PV names it"}, Event)
     assert warnings() == {}
     assert warnings(warnings=[event]) == {"PV db": "is not deleted: another PV names it"}
+
+
+def test_an_object_that_cannot_be_read_is_a_finding_and_hides_no_other(monkeypatch):
+    monkeypatch.setattr("flexdriver.diagnosis.picture.run_in_controller", lambda *_: None)
+    api = ModelApi(Store(), lambda _, carry_out: carry_out(), None)
+    api.store.create("pods", "ns/odd", {"spec": {"nodeName": 7}})
+    api.store.create("pods", "ns/db", {"spec": {}})
+    picture = take_picture(api)
+    assert list(picture.pods) == ["ns/db"]
+    assert any("cannot read the Pod ns/odd" in each.message for each in cluster_findings(picture))

@@ -13,6 +13,8 @@ from flexdriver.operations.survey import BACKEND_REMEDY, StorageReport
 
 def cluster_findings(picture: Picture) -> Iterator[Finding]:
     yield from master_faults(picture)
+    for error in picture.unreadable:
+        yield Finding("error", "cluster", *str(error).rsplit("; ", 1))
     for node in sorted(picture.nodes):
         yield from node_faults(picture, node)
     yield from _shared_initiators(picture)

@@ -10,7 +10,7 @@ from flexdriver.control.failover.keys import quarantine_of
 from flexdriver.control.leadership import master_of
 from flexdriver.errors import DriverError
 from flexdriver.findings import Finding
-from flexdriver.kube.api import Api
+from flexdriver.kube.api import Api, UnreadableError
 from flexdriver.kube.objects import (
     Condition,
     Event,
@@ -46,6 +46,7 @@ class Picture:
     report: StorageReport | None = None
     silence: str = ""
     """Why there is no report."""
+    unreadable: list[UnreadableError] = field(default_factory=list)
 
     def is_ours(self, driver: str) -> bool:
         """Say whether a driver is, or is evidently meant to be, one of this installation's."""
@@ -124,8 +125,10 @@ def condition(conditions: tuple[Condition, ...], kind: str) -> Condition | None:
 def take_picture(api: Api, check: bool = False) -> Picture:
     """Read Kubernetes, and ask the controller about the storage. Its silence is part of the picture."""
 
+    unreadable: list[UnreadableError] = []
+
     def read(kind: type[T]) -> dict[str, T]:
-        return {item.key: item for item in api.all(kind)}
+        return {item.key: item for item in api.all(kind, pass_over=unreadable.append)}
 
     records = read(NodeRecord)  # First: it fails at once where flexdriver is not installed.
     try:
@@ -140,8 +143,9 @@ def take_picture(api: Api, check: bool = False) -> Picture:
         claims=read(PersistentVolumeClaim),
         pvs=read(PersistentVolume),
         classes=read(StorageClass),
-        warnings=api.all(Event, fields="type=Warning"),
+        warnings=api.all(Event, fields="type=Warning", pass_over=lambda error: None),
         leader=master_of(lease) if lease else "",
         report=report,
         silence=silence,
+        unreadable=unreadable,
     )

@@ -59,7 +59,8 @@ def _objection(api: Api, node: str, key: str, question: Question) -> str:
         return "; ".join(note.namesake_complaint())
     if note.locator and Locator.parse(note.locator).disk != question.disk:
         return f"the volume {name} is no longer the disk {question.disk}"
-    for record in api.all(NodeRecord):  # The note may be from a backup of etcd.
+    # The note may be from a backup of etcd. One record that cannot be read must not stop every login.
+    for record in api.all(NodeRecord, pass_over=lambda error: None):
         for each in record.status.volumes.get(question.backend, ()) if record.name != node else ():
             if each.alive and each.disk == question.disk and note.overlooks(each.generation):
                 return f"the volume {name} is mounted on {record.name}"
