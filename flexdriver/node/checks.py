@@ -26,6 +26,12 @@ MASTER_SUBJECTS = ("kube-controller-manager", "controller")
 
 _TOOLS = ("mount", "umount", "blkid", "wipefs", "mkfs.ext4", "e2fsck", "resize2fs")
 _XFS_TOOLS = ("mkfs.xfs", "xfs_growfs")
+_ANY_DISK = {
+    "devnode": ("sdb", "sdm", "sdz"),
+    "wwid": ("3600507680c8081d1e000000000000a3f", "20017380006c00036"),
+}
+"""A pattern that matches all of these leaves no array's disks."""
+_CLASSES = {"alpha": "A-Za-z", "lower": "a-z", "digit": "0-9", "alnum": "A-Za-z0-9", "xdigit": "0-9A-Fa-f"}
 _DAEMONS = ("kubelet", "kube-controller-manager")
 
 
@@ -102,12 +108,26 @@ def initiator_findings(names: tuple[str, ...]) -> Iterator[Finding]:
 def multipath_findings(settings: str) -> Iterator[Finding]:
     """Judge the output of `multipathd show config`."""
     sections = dict(re.findall(r"^(\w+) \{\n(.*?)^\}", settings, re.MULTILINE | re.DOTALL))
-    everything = re.search(r'^\t(devnode|wwid) "?\^?(\.?\*|sd)', sections.get("blacklist", ""), re.MULTILINE)
-    if everything and not re.search(
-        r"^\t(devnode|wwid|device)", sections.get("blacklist_exceptions", ""), re.M
+    if re.search(r"^\t(devnode|wwid|device)", sections.get("blacklist_exceptions", ""), re.MULTILINE):
+        return
+    for key, pattern in re.findall(
+        r'^\t(devnode|wwid) "?(.*?)"?$', sections.get("blacklist", ""), re.MULTILINE
     ):
-        remedy = "add the array to blacklist_exceptions in /etc/multipath.conf"
-        yield Finding("error", "multipath", f"its blacklist hides every SCSI disk by {everything[1]}", remedy)
+        if all(_blacklists(pattern, name) for name in _ANY_DISK[key]):
+            remedy = "add the array to blacklist_exceptions in /etc/multipath.conf"
+            yield Finding("error", "multipath", f"its blacklist hides every SCSI disk by {key}", remedy)
+            return
+
+
+def _blacklists(pattern: str, name: str) -> bool:
+    """multipath takes POSIX's regular expressions, a lone * for anything, and a leading ! for "not"."""
+    expression = ".*" if pattern == "*" else pattern.removeprefix("!")
+    for posix, python in _CLASSES.items():
+        expression = expression.replace(f"[:{posix}:]", python)
+    try:
+        return bool(re.search(expression, name)) != pattern.startswith("!")
+    except re.error:
+        return False
 
 
 def _daemons() -> Iterator[_Daemon]:

@@ -39,7 +39,7 @@ class FcTransport(SanTransport):
                 host, channel = map(int, address.groups())
                 is_up = scsi.read(f"{folder}/port_state") in ("Online", "Marginal")
                 target = scsi.Target(host, channel, int(number), f"port {name} on host{host}", is_up)
-                places.append(Place(target, self._luns))
+                places.append(Place(target, self._luns, is_named=bool(self._targets)))
         return places
 
     def reach(self, chap: Chap | None) -> None:

@@ -48,7 +48,14 @@ class IscsiTransport(SanTransport):
                 if each.endpoint in self._luns
             ]
         luns = scsi.kernel_luns(self.locator.one("lun"))
-        return [Place(each.target, luns) for each in sessions_to(set(self.locator.all("target")))]
+        targets = set(self.locator.all("target"))
+        return [Place(each.target, luns, is_named=bool(targets)) for each in sessions_to(targets)]
+
+    def leads_to(self, disk: scsi.Disk) -> bool:
+        """A target's other portals lead to the same LUNs."""
+        targets = self.locator.all("target")
+        luns = (lun for each in self.locator.all("lun") for lun in scsi.kernel_luns(each))
+        return disk.lun in luns and (not targets or disk.iscsi_target in targets)
 
     def reach(self, chap: Chap | None) -> None:
         if not self._luns:

@@ -66,7 +66,8 @@ class Session(NamedTuple):
     @property
     def has_disks(self) -> bool:
         prefix = f"{self.target.host}:{self.target.channel}:{self.target.id}:"
-        return any(disk.address.startswith(prefix) and not disk.is_placeholder for disk in scsi.disks())
+        own = (disk for disk in scsi.disks() if disk.address.startswith(prefix))
+        return any(not (disk.is_placeholder or disk.is_controller) for disk in own)
 
 
 def sessions_to(targets: Collection[str]) -> list[Session]:

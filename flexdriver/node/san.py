@@ -3,6 +3,7 @@
 import logging
 import os
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -14,10 +15,12 @@ from flexdriver.deadline import attempts
 from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
 from flexdriver.files import file_for, write_atomically
 from flexdriver.locator import Chap, Locator
+from flexdriver.names import digest
 from flexdriver.node import multipath, probe, san_udev, scsi
 from flexdriver.node.san_parallel import on_each
-from flexdriver.node.san_paths import Answers, Finder, Place
+from flexdriver.node.san_paths import Answers, Finder, Place, TwinError
 from flexdriver.node.scsi import Disk, Identity
+from flexdriver.node.state import readable_states
 from flexdriver.node.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,9 @@ class _Note(msgspec.Struct):
     cut: bool = False
     numbers: list[int] = []
     """Of the devices that were cut off. A mount may still name one."""
+    targets: list[str] = []
+    luns: list[str] = []
+    """Where the volume was found. Another volume with the same id would be elsewhere."""
 
 
 class SanTransport(Transport):
@@ -43,6 +49,9 @@ class SanTransport(Transport):
         self._id = scsi.volume_id(locator)
         self.locks = state_dir / "san" / "locks"
         self._note_file = file_for(state_dir / "san", quote(locator.id, safe=""), ".json")
+        self._address = {"targets": locator.all("target"), "luns": locator.all("lun")}
+        self._twin_file = state_dir / "san" / "twins" / digest(f"{locator.id} {self._address}", 32)
+        """Holds the WWID for which it was refused. Each new scan would put its paths at risk again."""
         self._finder = Finder(self._id, self.locks)
 
     @abstractmethod
@@ -52,6 +61,10 @@ class SanTransport(Transport):
     @abstractmethod
     def reach(self, chap: Chap | None) -> None:
         """Make as many targets reachable as can be. Raise if that is none."""
+
+    def leads_to(self, disk: Disk) -> bool:
+        """Say whether the locator has that device's target and LUN. No I/O."""
+        return any(disk in place.disks() for place in self.places())
 
     def keeping_links(self) -> AbstractContextManager[object]:
         """Keep other volumes from closing the links that this one is about to use."""
@@ -68,9 +81,18 @@ class SanTransport(Transport):
         if self._note().cut:
             self.cut_off()
             self.remove()
-        with self.keeping_links():
-            self.reach(chap)
-            paths = self._wait_for_paths()
+        try:
+            is_new = not self._is_connected()
+            if is_new:
+                self._refuse_known_twin()
+            with self.keeping_links():
+                self.reach(chap)
+                paths = self._wait_for_paths(self._vet if is_new else None)
+        except TwinError as error:
+            write_atomically(self._twin_file, error.remembered_id.encode())
+            if self._twins():
+                self.remove()
+            raise
         name = self._assemble(paths)
         if scsi.block_size(name) < self.locator.size:
             self.grow(self.locator.size)
@@ -122,7 +144,9 @@ class SanTransport(Transport):
         if wwid := self._note().wwid:
             san_udev.remove_links(wwid)
         self.leave()
-        self._note_file.unlink(missing_ok=True)
+        if not self._twins():
+            self._note_file.unlink(missing_ok=True)
+            self._twin_file.unlink(missing_ok=True)
 
     def grow(self, size: int) -> None:
         name = self._device_name()
@@ -174,11 +198,67 @@ class SanTransport(Transport):
         for disk in set(found.paths) - before:
             log.info("restored the path %s of %s", disk.name, self.locator.id)
 
-    def _wait_for_paths(self) -> dict[Disk, Identity]:
+    def _is_connected(self) -> bool:
+        note, disks = self._note(), scsi.disks_that_were(self._id)
+        noted = {"targets": note.targets, "luns": note.luns}
+        is_here = all(
+            not (noted[key] and own) or {*own} & {*noted[key]} for key, own in self._address.items()
+        )
+        return bool(note.wwid) and is_here and any(map(self._has, disks))
+
+    def _has(self, disk: Disk) -> bool:
+        return disk.was(self._id) and self.leads_to(disk)
+
+    def _twins(self) -> list[Disk]:
+        """Return the devices for whose sake this volume was refused. Their map and note are not its own."""
+        wwid = scsi.read(str(self._twin_file))
+        return [disk for disk in _disks_called(wwid) if not self._has(disk)]
+
+    def _refuse_known_twin(self) -> None:
+        """Raise if it is clear, before any scan, that another volume here has this one's WWID."""
+        if twins := self._twins():
+            raise self._twin_error(twins[0])
+        self._twin_file.unlink(missing_ok=True)
+        # One that is dead and nobody's is this volume's own, from before it moved to another LUN.
+        elsewhere = [disk for disk in scsi.disks_that_were(self._id) if not self.leads_to(disk)]
+        for disk, answer in self._finder.ask(elsewhere).items():
+            if self._finder.is_ours(answer) or self._pv_of(disk):
+                raise self._twin_error(disk)
+
+    def _vet(self, disk: Disk) -> None:
+        """multipathd joins a new path to the map of its WWID as soon as udev has seen it, so be quicker."""
+        for other in _disks_called(disk.remembered_id) if disk.was(self._id) else []:
+            if not other.was(self._id):
+                disk.delete(self.locks)
+                raise self._twin_error(other)
+
+    def _twin_error(self, other: Disk) -> TwinError:
+        states = readable_states(self.state_dir)
+        own = next((state.pv for _, state in states if state.locator == str(self.locator)), "this volume")
+        return TwinError(
+            f"{own} ({self.locator.id}) and {self._pv_of(other) or 'another volume'} (SCSI device "
+            f"{other.address}) both have the WWID {other.remembered_id}, so multipath would mix their data; "
+            "give each its own on the storage, or keep them on different nodes",
+            other.remembered_id,
+        )
+
+    def _pv_of(self, disk: Disk) -> str:
+        for file, state in readable_states(self.state_dir):
+            with suppress(DriverError):
+                transport = file.transport(state)
+                if (
+                    state.phase == "connected"
+                    and isinstance(transport, SanTransport)
+                    and transport._has(disk)
+                ):
+                    return state.pv
+        return ""
+
+    def _wait_for_paths(self, vet: Callable[[Disk], None] | None) -> dict[Disk, Identity]:
         # An array may take a moment to show a LUN that it has just mapped.
         for _ in attempts(FIND_SECONDS, pause=0.5):
             try:
-                return self._finder.find(self.places())
+                return self._finder.find(self.places(), vet)
             except UnreachableError as error:
                 failure = error
         raise failure
@@ -193,7 +273,7 @@ class SanTransport(Transport):
         # Some storage gives a volume a new WWID each time that it is exported.
         if (earlier := self._map()) and earlier.wwid != identity.wwid:
             earlier.remove()
-        self._save(wwid=identity.wwid)
+        self._save(wwid=identity.wwid, **self._address)
         if self._note().bare and not multipath.over(first):
             return first.name
         try:
@@ -229,15 +309,21 @@ class SanTransport(Transport):
             )
 
     def _map(self) -> multipath.Map | None:
-        kind, _, wwn = self.locator.id.partition(".")
-        if wwid := self._note().wwid or (f"3{wwn}" if kind == "naa" else ""):
-            return multipath.find(wwid)
-        holders = map(multipath.over, scsi.disks_that_were(self._id))
-        return next(filter(None, holders), None)
+        if self._twins():
+            return None
+        wwid = self._note().wwid
+        if wwids := [wwid] if wwid else scsi.wwids_of(self._id):
+            return next(filter(None, map(multipath.find, wwids)), None)
+        for disk in scsi.disks_that_were(self._id):
+            if all(each.was(self._id) for each in _disks_called(disk.remembered_id)) and (
+                found := multipath.over(disk)
+            ):
+                return found
+        return None
 
     def _disks(self) -> list[Disk]:
         found = self._map()
-        return sorted({*scsi.disks_that_were(self._id), *(found.paths if found else ())})
+        return sorted({*scsi.disks_that_were(self._id), *(found.paths if found else ())} - {*self._twins()})
 
     def _device_name(self) -> str:
         """The device to mount: never one path of several."""
@@ -246,6 +332,8 @@ class SanTransport(Transport):
         return "".join(disk.name for disk in self._disks()[:1]) if self._note().bare else ""
 
     def _note(self) -> _Note:
+        if self._twins():
+            return _Note()
         try:
             return msgspec.json.decode(self._note_file.read_bytes(), type=_Note)
         except (FileNotFoundError, msgspec.DecodeError):
@@ -253,8 +341,12 @@ class SanTransport(Transport):
 
     def _save(self, **changes: object) -> None:
         note = self._note()
-        if (changed := msgspec.structs.replace(note, **changes)) != note:
+        if (changed := msgspec.structs.replace(note, **changes)) != note and not self._twins():
             write_atomically(self._note_file, msgspec.json.encode(changed))
+
+
+def _disks_called(remembered_id: str) -> list[Disk]:
+    return [disk for disk in scsi.disks() if disk.remembered_id == remembered_id] if remembered_id else []
 
 
 def _flush(name: str) -> None:

@@ -1,7 +1,7 @@
 """Finds the paths to a volume, and removes devices that are not what the kernel takes them for."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +16,21 @@ log = logging.getLogger(__name__)
 Answers = dict[Disk, Identity | None]
 
 
+class TwinError(RefusedError):
+    """Another volume on this machine has the same WWID, so multipath would join their paths."""
+
+    def __init__(self, message: str, remembered_id: str) -> None:
+        super().__init__(message)
+        self.remembered_id = remembered_id
+
+
 class Place(NamedTuple):
     """Where a locator says that its volume is."""
 
     target: scsi.Target
     luns: tuple[int, ...]
+    is_named: bool = True
+    """If not, the target may be another array's or a tape library's, with its own LUN of that number."""
 
     def disks(self) -> list[Disk]:
         return [disk for lun in self.luns if (disk := self.target.disk(lun))]
@@ -42,11 +52,17 @@ class Finder:
                 raise failure
         return answers | dict.fromkeys(failures)
 
-    def find(self, places: list[Place]) -> dict[Disk, Identity]:
-        """Return the paths that answer as the volume, at least one."""
+    def find(self, places: list[Place], vet: Callable[[Disk], None] | None = None) -> dict[Disk, Identity]:
+        """Return the paths that answer as the volume, at least one.
+
+        vet sees each device as soon as it has been scanned, and may refuse it.
+        """
         self._remove_stale(places)
         up = [place for place in places if place.target.is_up]
-        found, failures = side_by_side(self._scan, up, enough=self._has_ours)
+        found, failures = side_by_side(lambda place: self._scan(place, vet), up, enough=self._has_ours)
+        for failure in failures.values():
+            if isinstance(failure, TwinError):
+                raise failure
         answers = {disk: answer for each in found.values() for disk, answer in each.items()}
         ours = {disk: answer for disk, answer in answers.items() if answer and self.is_ours(answer)}
         if not ours:
@@ -62,6 +78,7 @@ class Finder:
         known = set(scsi.disks_that_were(self._id))
         answers = self.ask(here | known)
         stale = {disk for disk, answer in answers.items() if self._is_stale(disk, answer, disk in known)}
+        stale |= {disk for place in places if place.is_named for disk in place.disks() if disk.is_controller}
         # A path that is down cannot be asked, but will lead where its siblings lead once it is back.
         replaced = {(disk.remembered_id, disk.lun) for disk in stale if answers[disk]}
         luns = {lun for place in places for lun in place.luns}
@@ -86,12 +103,14 @@ class Finder:
         holder = multipath.over(disk)
         return (holder.wwid if holder else multipath.udev_wwid(disk)) not in ("", answer.wwid)
 
-    def _scan(self, place: Place) -> Answers:
+    def _scan(self, place: Place, vet: Callable[[Disk], None] | None) -> Answers:
         answers: Answers = {}
         for lun in place.luns:
             if not place.target.disk(lun):
                 place.target.scan(lun)
             if disk := place.target.disk(lun):
+                if vet:
+                    vet(disk)
                 _wait_for_driver(disk)
                 answers[disk] = disk.ask()
             if self._has_ours(answers):
@@ -104,24 +123,29 @@ class Finder:
     def _not_found(
         self, places: list[Place], answers: Answers, failures: dict[Place, DriverError]
     ) -> DriverError:
+        named = {disk for place in places if place.is_named for disk in place.disks()}
         for disk, answer in answers.items():
-            if answer:
+            if answer and disk in named:
                 return RefusedError(
                     f"LUN {disk.lun} is the disk {answer.wwid}, not {self._id}; "
                     "the volume is no longer mapped there, so attach it again"
                 )
         seen = "; ".join(
-            f"{place.target.name}: "
-            + str(failures.get(place, f"nothing at LUN {place.luns[0]}" if place.target.is_up else "down"))
-            for place in places
+            f"{place.target.name}: " + str(failures.get(place, _what_is_at(place))) for place in places
         )
         return UnreachableError(
             f"no path leads to {self._id} ({seen}); check the links, and that the array maps it to this host"
         )
 
 
+def _what_is_at(place: Place) -> str:
+    if not place.target.is_up:
+        return "down"
+    return f"{'another device' if place.disks() else 'nothing'} at LUN {place.luns[0]}"
+
+
 def _wait_for_driver(disk: Disk) -> None:
     """The kernel attaches the disk driver after the scan has returned."""
     for _ in attempts(scsi.ANSWER_SECONDS, pause=0.01):
-        if disk.is_placeholder or disk.state != "running" or (disk.name and Path("/dev", disk.name).exists()):
+        if not disk.is_disk or disk.state != "running" or (disk.name and Path("/dev", disk.name).exists()):
             return

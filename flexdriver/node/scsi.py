@@ -20,7 +20,9 @@ _DEVICES = "/sys/class/scsi_device"
 _SCSI_ID = "/lib/udev/scsi_id"
 _MAX_LUN = 16383
 _FLAT_ADDRESSING = 0x4000
-_NAA = 3
+_TWO_LEVELS, _ADDRESSING_BITS = 0x40004000, ~0x3FFF3FFF
+_EUI_64, _NAA = 2, 3
+_DISK, _CONTROLLER, _NO_DEVICE = 0x00, 0x0C, 0x1F
 # Long enough for the iSCSI initiator to notice a dead connection and fail its commands.
 _DRAIN_SECONDS = 25
 ANSWER_SECONDS = 10
@@ -84,9 +86,23 @@ class Disk(NamedTuple):
         return block_size(self.name)
 
     @property
+    def is_disk(self) -> bool:
+        return self._kind == _DISK
+
+    @property
+    def is_controller(self) -> bool:
+        """Some arrays show one at LUN 0 for as long as no volume is there."""
+        return self._kind == _CONTROLLER
+
+    @property
     def is_placeholder(self) -> bool:
-        """Some arrays answer for an unmapped LUN, and the kernel keeps a device with no disk."""
-        return _read_bytes(self._file("inquiry"))[:1] not in (b"", b"\0")
+        """Some arrays answer for an unmapped LUN, and the kernel keeps a device with nothing behind it."""
+        return self._kind >= _NO_DEVICE
+
+    @property
+    def _kind(self) -> int:
+        """The device's type, below three bits that are set if it is not connected (SPC-4, 6.6.2)."""
+        return int.from_bytes(_read_bytes(self._file("inquiry"))[:1])
 
     def was(self, volume_id: str) -> bool:
         """Say whether it was that volume when the kernel last asked. No I/O."""
@@ -98,10 +114,13 @@ class Disk(NamedTuple):
         return _read_bytes(self._file("vpd_pg80"))[4:].strip(b"\0 ") == value.encode()
 
     @property
-    def _target_id(self) -> str:
+    def iscsi_target(self) -> str:
         session = re.search(r"/(session\d+)/", os.path.realpath(f"{_DEVICES}/{self.address}"))
-        name = read(f"/sys/class/iscsi_session/{session[1]}/targetname") if session else ""
-        return f"target.{name}/{self.lun}"
+        return read(f"/sys/class/iscsi_session/{session[1]}/targetname") if session else ""
+
+    @property
+    def _target_id(self) -> str:
+        return f"target.{self.iscsi_target}/{self.lun}"
 
     @property
     def remembered_id(self) -> str:
@@ -120,6 +139,8 @@ class Disk(NamedTuple):
         if not said.get("ID_SERIAL"):
             return None
         wwn = said.get("ID_WWN_WITH_EXTENSION", "").removeprefix("0x")
+        if not wwn and said["ID_SERIAL"].startswith(str(_EUI_64)):  # scsi_id calls only an NAA a WWN.
+            wwn = said["ID_SERIAL"][1:]
         serial = said.get("ID_SCSI_SERIAL", "").strip()
         return Identity(frozenset({f"naa.{wwn}", f"serial.{serial}", self._target_id}), said["ID_SERIAL"])
 
@@ -163,7 +184,10 @@ def disk_named(name: str) -> Disk | None:
 
 
 def volume_id(locator: Locator) -> str:
-    """Return naa.WWN, serial.TEXT or, for storage that tells neither, target.IQN/LUN."""
+    """Return naa.WWN, serial.TEXT or, for storage that tells neither, target.IQN/LUN.
+
+    The WWN may be an EUI-64, as XIV's are: IBM's APIs and Ubiquity do not tell the two apart.
+    """
     if not re.fullmatch(r"naa\.([0-9a-f]{16}){1,2}|(serial|target)\.[!-~]([ -~]{0,250}[!-~])?", locator.id):
         raise InputError(
             f"{locator.id[:80]!r} is not a SCSI identity: naa.WWN in lower case, serial.TEXT or target.IQN"
@@ -176,14 +200,24 @@ def volume_id(locator: Locator) -> str:
     return f"{locator.id}/{kernel_luns(*luns)[0]}"
 
 
+def wwids_of(volume_id: str) -> list[str]:
+    """Return what multipath may call the volume, if its id tells."""
+    kind, _, wwn = volume_id.partition(".")
+    return [f"{prefix}{wwn}" for prefix in (_NAA, _EUI_64)] if kind == "naa" else []
+
+
 def kernel_luns(text: str) -> tuple[int, ...]:
     """Return the numbers that Linux may give an array's LUN.
 
     From 256 up that depends on the array's addressing mode. The disk's identity settles it.
     """
-    if not re.fullmatch("[0-9]{1,5}", text) or int(text) > _MAX_LUN:
-        raise InputError(f"the locator's LUN {text[:20]!r} is not a number from 0 to {_MAX_LUN}")
-    lun = int(text)
+    lun = int(text) if re.fullmatch("[0-9]{1,10}", text) else -1
+    if lun & _ADDRESSING_BITS == _TWO_LEVELS:  # A DS8000's, which is Linux's number already.
+        return (lun,)
+    if not 0 <= lun <= _MAX_LUN:
+        raise InputError(
+            f"the locator's LUN {text[:20]!r} is neither a number from 0 to {_MAX_LUN} nor a DS8000's"
+        )
     return (lun,) if lun < 256 else (lun, lun | _FLAT_ADDRESSING)
 
 
@@ -225,12 +259,15 @@ def _read_bytes(path: str) -> bytes:
 
 
 def _wwns(page: bytes) -> list[str]:
-    """Return the logical unit's NAA designators in a Device Identification page (SPC-4, 7.8.6)."""
-    found = []
+    """Return the logical unit's designators in a Device Identification page (SPC-4, 7.8.6).
+
+    As for scsi_id, an EUI-64 counts only where there is no NAA.
+    """
+    found: dict[int, list[str]] = {_NAA: [], _EUI_64: []}
     rest = page[4:]
     while len(rest) > 4:
         association_and_type, end = rest[1] & 0x3F, 4 + rest[3]
-        if association_and_type == _NAA:
-            found.append(rest[4:end].hex())
+        if association_and_type in found:
+            found[association_and_type].append(rest[4:end].hex())
         rest = rest[end:]
-    return found
+    return found[_NAA] or found[_EUI_64]

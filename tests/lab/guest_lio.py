@@ -71,6 +71,14 @@ def add_target(target, portals):
     (group / "enable").write_text("1")
 
 
+def add_portal(target, portal):
+    (_group(target) / "np" / portal).mkdir(exist_ok=True)
+
+
+def remove_portal(target, portal):
+    (_group(target) / "np" / portal).rmdir()
+
+
 def open_to_all(target, name, chap):
     group = _group(target)
     (group / "lun/lun_0").mkdir()

@@ -217,6 +217,13 @@ class Guest:
             self.run("kill", "-KILL", *pids, check=False)
         return bool(pids)
 
+    def add_ipv6(self):
+        """Give the guest an IPv6 address on the bridge, and return it."""
+        address = f"2001:db8::{self.number}"
+        self.run("modprobe", "ipv6")
+        self.run("ip", "addr", "replace", f"{address}/64", "dev", "eth0", "nodad")
+        return address
+
     def cut_from(self, portal):
         """Silently lose what this guest sends to one address, given with or without a port."""
         address = portal.partition(":")[0]

@@ -137,6 +137,15 @@ class Storage:
         self.guest.call(guest_lio.add_target, target, portals or self.portals)
         self.guest.call(guest_lio.open_to_all, target, self.volumes[name].key, chap)
 
+    def add_ipv6_portal(self):
+        """Serve the first target at an address in 2001:db8::/64 too, and return that portal."""
+        portal = f"[{self.guest.add_ipv6()}]:3260"
+        self.guest.call(guest_lio.add_portal, self.targets[0], portal)
+        return portal
+
+    def remove_ipv6_portal(self, portal):
+        self.guest.call(guest_lio.remove_portal, self.targets[0], portal)
+
     def unexport(self, target):
         self.guest.call(guest_lio.remove_open_target, target)
 

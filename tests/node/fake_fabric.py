@@ -19,6 +19,8 @@ class Fabric:
     def __init__(self):
         self.luns = {}  # (target WWPN, the kernel's LUN) -> WWN
         self.sizes = {}  # WWN -> bytes
+        self.serials = {}  # (target WWPN, the kernel's LUN) -> unit serial
+        self.kinds = {}  # the same -> the first byte of the inquiry data of what is no disk
         self.scans = []  # (host, what was written to its scan file)
         self.allowed = set()
         self._ports = {}  # (host, target id) -> (folder, WWPN)
@@ -45,7 +47,9 @@ class Fabric:
         for device in Path(folder).glob("target*/*/state"):
             device.write_text("running\n" if is_up else "transport-offline\n")
 
-    def map(self, wwn, lun, ports, size=2**30):
+    def map(self, wwn, lun, ports, size=2**30, serial=""):
+        """A WWN of 16 digits is an EUI-64, as on XIV."""
+        self.serials |= {(port, lun): serial for port in ports}
         self.sizes[wwn] = size
         self.luns |= {(port, lun): wwn for port in ports}
 
@@ -59,7 +63,7 @@ class Fabric:
         return sorted((slave / "device").resolve().name for slave in slaves.iterdir())
 
     def udev_wwid(self, disk):
-        return "3" + disk.remembered_id.removeprefix("naa.")
+        return _wwid(disk.remembered_id[4:])
 
     def run(self, program, *arguments, stdin="", accept=(0,), timeout=None):
         with self._lock:
@@ -77,7 +81,7 @@ class Fabric:
             (block,) = (folder / "block").iterdir()
             (block / "size").write_text(f"{self.sizes[self._answer(folder.name)] // 512}\n")
         elif attribute == "delete":
-            for block in (folder / "block").iterdir():
+            for block in folder.glob("block/*"):
                 _remove_block(block.name)
             os.unlink(f"/sys/class/scsi_device/{folder.name}")
             shutil.rmtree(folder)
@@ -88,29 +92,42 @@ class Fabric:
         self.scans.append((host, request))
         _, target, lun = map(int, request.split())
         address, name = f"{host}:0:{target}:{lun}", f"sd{next(self._numbers)}"
-        if not (wwn := self._answer(address)):
+        wwn, kind = self._answer(address), self.kinds.get(self._lun(address), 0)
+        if not (wwn or kind):
             return
         folder = f"{self._ports[host, target][0]}/target{host}:0:{target}/{address}"
-        _device(folder, None, state="running", device_busy=0, wwid=f"naa.{wwn}", delete="", rescan="")
-        Path(folder, "inquiry").write_bytes(b"\0\0\6\2\x1f\0\0\0IBM     2145            0000")
-        # The target port's own NAA designator comes first, and must not be taken for the volume's.
-        designators = b"\1\x93\0\x08" + bytes.fromhex(self._ports[host, target][1])
-        designators += b"\1\3\0\x10" + bytes.fromhex(wwn)
-        Path(folder, "vpd_pg83").write_bytes(b"\0\x83\0" + bytes([len(designators)]) + designators)
-        self._add_block(f"{folder}/block/{name}", self.sizes[wwn], 8)
-        os.symlink(folder, f"{folder}/block/{name}/device")
+        wwid = f"{'naa' if len(wwn) == 32 else 'eui'}.{wwn}" if wwn else ""
+        _device(folder, None, state="running", device_busy=0, wwid=wwid, delete="", rescan="")
+        Path(folder, "inquiry").write_bytes(bytes([kind]) + b"\0\6\2\x1f\0\0\0IBM     2145            0000")
         _device(f"{folder}/scsi_device/{address}", None)
         os.symlink(folder, f"{folder}/scsi_device/{address}/device")
         _link(f"{folder}/scsi_device/{address}", f"/sys/class/scsi_device/{address}")
+        if kind:
+            return
+        Path(folder, "vpd_pg80").write_bytes(b"\0\x80\0\0" + self.serials[self._lun(address)].encode())
+        # The target port's own NAA designator comes first, and must not be taken for the volume's.
+        designators = b"\1\x93\0\x08" + bytes.fromhex(self._ports[host, target][1])
+        designators += (b"\1\3\0\x10" if len(wwn) == 32 else b"\1\2\0\x08") + bytes.fromhex(wwn)
+        Path(folder, "vpd_pg83").write_bytes(b"\0\x83\0" + bytes([len(designators)]) + designators)
+        self._add_block(f"{folder}/block/{name}", self.sizes[wwn], 8)
+        os.symlink(folder, f"{folder}/block/{name}/device")
+        if _map(f"mpath-{_wwid(wwn)}"):  # multipathd takes a new path of a map by itself.
+            self._add_path(Path("/sys/class/block", name))
+
+    def _lun(self, address):
+        host, _, target, lun = map(int, address.split(":"))
+        return self._ports[host, target][1], lun
 
     def _answer(self, address):
-        host, _, target, lun = map(int, address.split(":"))
-        return self.luns.get((self._ports[host, target][1], lun))
+        return self.luns.get(self._lun(address))
 
     def _scsi_id(self, *arguments):
         name = arguments[-1].removeprefix("--device=/dev/")
-        wwn = self._answer(Path("/sys/class/block", name, "device").resolve().name)
-        return f"ID_SERIAL=3{wwn}\nID_WWN_WITH_EXTENSION=0x{wwn}\n" if wwn else False
+        address = Path("/sys/class/block", name, "device").resolve().name
+        if not (wwn := self._answer(address)):
+            return False
+        said = f"ID_SERIAL={_wwid(wwn)}\nID_SCSI_SERIAL={self.serials[self._lun(address)]}\n"
+        return said + (f"ID_WWN_WITH_EXTENSION=0x{wwn}\n" if len(wwn) == 32 else "")
 
     def _multipath(self, flag, wwid):
         {"-a": self.allowed.add, "-w": self.allowed.discard}[flag](wwid)
@@ -124,8 +141,8 @@ class Fabric:
         return "ok"
 
     def _add_path(self, block):
-        wwid = "3" + (block / "device/wwid").read_text().strip()[4:]
-        if wwid not in self.allowed:
+        wwid = _wwid((block / "device/wwid").read_text().strip()[4:])
+        if wwid not in self.allowed or any((block / "holders").iterdir()):
             return
         if not (found := _map(f"mpath-{wwid}")):
             found = Path(f"/sys/devices/virtual/block/dm-{next(self._numbers)}")
@@ -157,6 +174,10 @@ class Fabric:
             os.mkdir(f"{folder}/{name}")
         os.makedirs("/dev", exist_ok=True)
         Path("/dev", Path(folder).name).touch()
+
+
+def _wwid(wwn):
+    return f"{3 if len(wwn) == 32 else 2}{wwn}"
 
 
 def _map(uuid):

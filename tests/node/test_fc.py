@@ -1,5 +1,6 @@
 """Fibre Channel, on two fabrics: each of two adapters sees one port of the array."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from flexdriver import tools
 from flexdriver.errors import BusyError, InputError, RefusedError, UnreachableError
 from flexdriver.locator import Locator
-from flexdriver.node import fc, multipath, san, san_parallel
+from flexdriver.node import fc, multipath, san, san_parallel, scsi
+from flexdriver.node.state import StateFile, VolumeState
 from tests.node.fake_fabric import Fabric
 
 PORTS = ["500507680b21ac7e", "500507680b22ac7f"]
 OTHER_ARRAY = "50060e8007e2c710"
 A, B = "600507680c80000000000000000000a1", "600507680c80000000000000000000b2"
+XIV = "0017380006c00036"
 GIB = 2**30
 
 
@@ -183,3 +186,116 @@ def test_a_machine_with_no_adapter_says_so(fs):
 def test_a_bad_locator_is_refused_before_anything_is_scanned(wrong):
     with pytest.raises(InputError):
         transport(**{"wwn": A} | wrong)
+
+
+def test_an_xiv_disk_is_known_by_its_eui_64(fabric):
+    fabric.map(XIV, 3, PORTS)
+    device = transport(XIV).connect(None)
+    assert device == Path(f"/dev/disk/by-id/dm-uuid-mpath-2{XIV}")
+    transport(XIV).verify(device)
+
+
+def test_an_xiv_disk_that_another_driver_connected_is_cut_off(fabric):
+    fabric.map(XIV, 3, PORTS)
+    table = Path("/sys/class/block", transport(XIV).connect(None).resolve().name, "dm/table")
+    shutil.rmtree("/state")
+    transport(XIV).cut_off()
+    assert (fabric.disks(), table.read_text()) == ({}, "error")
+
+
+def test_a_ds8000s_lun_is_scanned_as_it_is(fabric):
+    fabric.map(A, 1074741264, PORTS)
+    transport(A, lun=1074741264).connect(None)
+    assert sorted(fabric.scans) == [(5, "0 1 1074741264"), (6, "0 1 1074741264")]
+
+
+@pytest.mark.parametrize("kind", [0x01, 0x08, 0x0C, 0x0D], ids=["tape", "changer", "controller", "enclosure"])
+def test_a_device_of_another_type_at_that_lun_is_left_alone(fabric, kind):
+    fabric.kinds[OTHER_ARRAY, 3] = kind
+    fabric.run("tee", "/sys/class/scsi_host/host5/scan", stdin="0 0 3")
+    before = scsi.Disk.at("5:0:0:3")
+    fabric.map(A, 3, PORTS)
+    transport(A, targets=[]).connect(None)
+    transport(A, targets=[]).release()
+    assert (scsi.Disk.at("5:0:0:3"), before.state) == (before, "running")
+
+
+@pytest.mark.parametrize("kind", [0x20, 0x1F, 0x3F, 0x7F, 0x0C])
+def test_what_the_array_showed_before_the_map_makes_way(fabric, kind):
+    fabric.kinds[PORTS[0], 3] = kind
+    fabric.run("tee", "/sys/class/scsi_host/host5/scan", stdin="0 1 3")
+    fabric.kinds.clear()
+    fabric.map(A, 3, PORTS)
+    assert fabric.paths_of(transport(A).connect(None)) == ["5:0:1:3", "6:0:1:3"]
+
+
+def test_with_no_port_named_another_arrays_disk_does_not_end_the_wait(fabric, monkeypatch):
+    def appear_late(seconds, pause):
+        yield
+        fabric.map(A, 3, PORTS)
+        yield
+
+    monkeypatch.setattr(san, "attempts", appear_late)
+    fabric.map(B, 3, [OTHER_ARRAY])
+    assert fabric.paths_of(transport(A, targets=[]).connect(None)) == ["5:0:1:3", "6:0:1:3"]
+
+
+@pytest.fixture(params=["serial", "naa"])
+def twins(request, fabric):
+    """The transports of the PVs `first` and `second`, whose volumes have one WWID."""
+    made = []
+    for lun, pv in enumerate(["first", "second"], 3):
+        fabric.map(A, lun, PORTS, serial=pv)
+        id = f"naa.{A}" if request.param == "naa" else f"serial.{pv}"
+        file = StateFile.of(Path("/state"), "san", pv)
+        state = VolumeState(pv=pv, locator=str(Locator.of("fc", id, GIB, target=PORTS, lun=lun)))
+        made.append(file.transport(file.write(state)))
+    return made
+
+
+def test_a_second_volume_with_one_wwid_is_refused_and_harms_nothing(fabric, twins):
+    first, second = twins
+    device = first.connect(None)
+    with pytest.raises(RefusedError, match=f"second .* and first .*{A}"):
+        second.connect(None)
+    scans = len(fabric.scans)
+    with pytest.raises(RefusedError, match="first"):
+        second.connect(None)
+    with pytest.raises(RefusedError):
+        second.verify(device)
+    assert (second.device_numbers(), second.lacks_paths()) == (set(), False)
+    second.restore_paths(None)
+    for clean_up in second.release, second.cut_off, second.remove:
+        clean_up()
+    assert len(fabric.scans) == scans
+    assert first.connect(None) == device
+    assert fabric.paths_of(device) == ["5:0:1:3", "6:0:1:3"]
+
+    first.release()
+    assert fabric.paths_of(second.connect(None)) == ["5:0:1:4", "6:0:1:4"]
+    second.release()
+    assert not [*Path("/state/san").glob("*.json"), *Path("/state/san/twins").iterdir()]
+
+
+def test_a_twin_that_the_host_scanned_by_itself_is_taken_out_of_the_map(fabric, twins):
+    first, second = twins
+    device = first.connect(None)
+    fabric.run("tee", "/sys/class/scsi_host/host5/scan", stdin="0 1 4")
+    with pytest.raises(RefusedError, match="first"):
+        second.connect(None)
+    assert fabric.paths_of(device) == ["5:0:1:3", "6:0:1:3"]
+
+
+def test_a_twin_is_refused_while_the_first_has_no_working_path(fabric, twins):
+    first, second = twins
+    device = first.connect(None)
+    for path in Path("/sys/class/scsi_device").glob("*/device/state"):
+        path.write_text("transport-offline")
+    with pytest.raises(RefusedError, match="first"):
+        second.connect(None)
+    assert fabric.paths_of(device) == ["5:0:1:3", "6:0:1:3"]
+
+
+def test_a_locator_with_fewer_ports_is_no_twin(fabric):
+    fabric.map(A, 3, PORTS)
+    assert transport(A).connect(None) == transport(A, targets=PORTS[:1]).connect(None)

@@ -143,6 +143,54 @@ def test_an_admins_sessions_are_used_and_left_as_they_were(storage, node1, lun, 
     assert (leftovers(node1.guest), node1.guest.sh("cat /etc/iscsi/nodes/*/*/*")) == before
 
 
+def test_a_portal_may_have_an_ipv6_address(san, storage, node1):
+    node1.guest.add_ipv6()
+    portal = storage.add_ipv6_portal()
+    try:
+        san.configure(portals=[portal.upper().replace("::", ":0::"), storage.portals[0]], chap=True)
+        san.create("data")
+        locator = node1.attach("data")
+        node1.stage("data", locator)
+        wait_for_second_path(node1, "data", locator)
+        assert portal in node1.guest.sh("iscsiadm -m session")
+        node1.unstage("data")
+        assert (leftovers(node1.guest), node1.guest.glob("/etc/iscsi/nodes/*/*")) == ([], [])
+    finally:
+        storage.remove_ipv6_portal(portal)
+
+
+@pytest.mark.parametrize("known_by", ["target", "naa"])
+def test_a_second_volume_with_one_wwid_is_refused(san, storage, node1, known_by):
+    """tgt makes a WWID from the target's number, so that two servers give out the same ones."""
+    set_multipath_conf(node1.guest, "overrides {\n path_grouping_policy multibus\n}\n")
+    locators = {}
+    for name in "first", "second":
+        # LIO makes the WWID from the serial's first 25 digits.
+        volume, target = storage.create(name, 64 * MIB, serial=f"{'7' * 25}-{name}"), f"{TARGET}.{name}"
+        storage.export_to_all(name, target)
+        id = f"naa.{volume.wwn}" if known_by == "naa" else f"target.{target}"
+        locators[name] = Locator.of("iscsi", id, volume.size, portal=storage.portals, target=target, lun=0)
+    try:
+        mount = node1.stage("first", locators["first"])
+        wait_for_second_path(node1, "first", locators["first"])
+        writer, paths, untouched = Writer(node1, "first"), paths_of(node1.guest, mount), volume.checksum()
+        for call in ("waitforattach",), ("mountdevice", staging("second")), ("waitforattach",):
+            message = node1.failure(*call, locators["second"], options("second"))
+            assert all(word in message for word in ("second (", "first (", volume.wwn)), message
+        writer.wait_for_progress()
+        assert (paths_of(node1.guest, mount), volume.checksum()) == (paths, untouched)
+
+        writer.stop()
+        node1.unstage("first")
+        node1.stage("second", locators["second"])
+        node1.unstage("second")
+        assert leftovers(node1.guest) == []
+    finally:
+        for name in locators:
+            storage.unexport(f"{TARGET}.{name}")
+            storage.delete(name)
+
+
 def test_chap_logs_in_and_its_secret_is_in_no_argv_or_log(san, storage, node1):
     spy = '#!/bin/sh\necho "$@" >>/run/argv\nexec /usr/bin/iscsiadm "$@"\n'
     node1.guest.write("/usr/local/bin/iscsiadm", spy, 0o755)
