@@ -199,12 +199,13 @@ class SanTransport(Transport):
             log.info("restored the path %s of %s", disk.name, self.locator.id)
 
     def _is_connected(self) -> bool:
-        note, disks = self._note(), scsi.disks_that_were(self._id)
-        noted = {"targets": note.targets, "luns": note.luns}
-        is_here = all(
-            not (noted[key] and own) or {*own} & {*noted[key]} for key, own in self._address.items()
-        )
-        return bool(note.wwid) and is_here and any(map(self._has, disks))
+        disks = scsi.disks_that_were(self._id)
+        return bool(self._note().wwid) and not self._was_found_elsewhere() and any(map(self._has, disks))
+
+    def _was_found_elsewhere(self) -> bool:
+        note = self._note()
+        pairs = (note.targets, self._address["targets"]), (note.luns, self._address["luns"])
+        return any(noted and own and {*noted}.isdisjoint(own) for noted, own in pairs)
 
     def _has(self, disk: Disk) -> bool:
         return disk.was(self._id) and self.leads_to(disk)
@@ -219,10 +220,11 @@ class SanTransport(Transport):
         if twins := self._twins():
             raise self._twin_error(twins[0])
         self._twin_file.unlink(missing_ok=True)
-        # One that is dead and nobody's is this volume's own, from before it moved to another LUN.
+        # These may also be its own: dead, from before it moved, or on ports that the host scans by itself.
         elsewhere = [disk for disk in scsi.disks_that_were(self._id) if not self.leads_to(disk)]
-        for disk, answer in self._finder.ask(elsewhere).items():
-            if self._finder.is_ours(answer) or self._pv_of(disk):
+        answers = self._finder.ask(elsewhere) if self._was_found_elsewhere() else {}
+        for disk in elsewhere:
+            if self._finder.is_ours(answers.get(disk)) or self._pv_of(disk):
                 raise self._twin_error(disk)
 
     def _vet(self, disk: Disk) -> None:

@@ -299,3 +299,9 @@ def test_a_twin_is_refused_while_the_first_has_no_working_path(fabric, twins):
 def test_a_locator_with_fewer_ports_is_no_twin(fabric):
     fabric.map(A, 3, PORTS)
     assert transport(A).connect(None) == transport(A, targets=PORTS[:1]).connect(None)
+
+
+def test_a_path_that_the_host_scanned_on_a_port_that_is_not_named_is_no_twin(fabric):
+    fabric.map(A, 3, PORTS)
+    fabric.run("tee", "/sys/class/scsi_host/host6/scan", stdin="0 1 3")
+    assert "5:0:1:3" in fabric.paths_of(transport(A, targets=PORTS[:1]).connect(None))
