@@ -82,7 +82,7 @@ class LoopBackend(Backend[LoopSettings]):
             if holders := self._holders(volume):
                 raise RefusedError(f"the volume {volume.name} is attached to {holders[0].name}")
             for alias in self._aliases.glob("[!.]*"):
-                if alias.read_text() == volume.name:
+                if alias.is_file() and alias.read_bytes() == volume.name.encode():
                     alias.unlink()
             _image(self.folder, volume.name).unlink()
 
@@ -211,7 +211,8 @@ class LoopBackend(Backend[LoopSettings]):
 
     def _snapshot(self, name: str) -> Snapshot:
         image = _image(self._snapshots, name)
-        return Snapshot(name, name, image.with_suffix(".of").read_text(), image.stat().st_size)
+        origin = image.with_suffix(".of")
+        return Snapshot(name, name, origin.read_text() if origin.exists() else "", image.stat().st_size)
 
     def _identity(self) -> str:
         """Tell this folder from others on the machine, under whichever path it is seen."""
@@ -238,6 +239,7 @@ class LoopBackend(Backend[LoopSettings]):
             raise UnreachableError(f"the volume folder {self.folder} does not exist; create or mount it")
 
     def _lock(self, name: str) -> AbstractContextManager[None]:
+        self._require_folder()  # The lock would make it anew, empty.
         return locked(file_for(self.folder / ".locks", name, ".lock"), name)
 
 
@@ -252,7 +254,13 @@ def _draft(image: Path) -> Path:
 
 
 def _image_names(folder: Path) -> list[str]:
-    return sorted(image.stem for image in folder.glob("[!.]*.img") if image.is_file())
+    """Pass over files that no volume could be called after."""
+    names = []
+    for image in folder.glob("*.img"):
+        with suppress(InputError):
+            if _image(folder, check_name(image.stem, "volume")).is_file():
+                names.append(image.stem)
+    return sorted(names)
 
 
 def _holder(device: LoopDevice) -> Holder:

@@ -1,5 +1,6 @@
 """Each backend on a stand-in in which many hosts hold many volumes, for counting its requests."""
 
+import math
 from contextlib import contextmanager
 from functools import partial
 
@@ -81,6 +82,7 @@ def _node(name, **fields):
 @contextmanager
 def _array(kind, folder, names):
     with arrays.Bench(kind, folder, nodes=[_node(name) for name in names]) as bench:
+        bench.array.max_rows = math.inf  # The largest crowd is beyond what IBM advises for one list.
         crowd = Crowd(bench.array, bench.table(), folder)
         for node in bench.nodes:
             host = node.iqns[0] if kind == "targetd" else node.name

@@ -31,6 +31,15 @@ class TestConformance(Conformance):
             (loop_folder / "one" / "old.raw").write_bytes(bytes(MIB))
             return "old.raw"
 
+        def clutter():
+            folder = loop_folder / "one"
+            for name in "x" * 250, os.fsdecode(b"caf\xe9"), "copy of db", ".snapshots/stray":
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / f"{name}.img").write_bytes(b"")
+            (folder / "folder.img").mkdir()
+            (folder / ".aliases/lost+found").mkdir(parents=True)
+            (folder / ".aliases/junk").write_bytes(b"\xff")
+
         return Rig(
             lambda installation: open_loop(loop_folder, installation),
             Node("node-a"),
@@ -38,6 +47,9 @@ class TestConformance(Conformance):
             size=4 * MIB,
             outage=outage,
             foreign=foreign,
+            clutter=clutter,
+            spoilers=[lambda volume: os.truncate(loop_folder / "one" / f"{volume.name}.img", 0)],
+            gaps=[lambda volume: outage()],
         )
 
 
@@ -119,3 +131,10 @@ def test_a_volume_that_is_deleted_during_a_list_is_left_out(backend, volume, mon
     backend.delete(volume)
     monkeypatch.setattr(backend, "volumes", lambda: [volume])
     assert backend.all_holders() == {}
+
+
+def test_a_snapshot_whose_origin_is_forgotten_hides_no_other(backend, volume):
+    for name in "monday", "tuesday":
+        backend.create_snapshot(volume, name)
+    (backend.folder / ".snapshots/monday.of").unlink()
+    assert [(each.name, each.volume) for each in backend.snapshots()] == [("monday", ""), ("tuesday", "db")]

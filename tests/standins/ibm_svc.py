@@ -23,6 +23,7 @@ class Svc(Array):
     protection = False
     has_portsets = True
     limits_rate = False
+    max_rows = MAX_ROWS
     root = ("rest", "v1")
     warning = None  # sent with an error's status, after a change has been made
 
@@ -75,7 +76,7 @@ class Svc(Array):
         if wanted:
             key, pattern = wanted.split("=")
             result = [row for row in result if fnmatch.fnmatchcase(row[key], pattern)]
-        if isinstance(result, list) and len(result) > MAX_ROWS:  # The REST service runs out of memory.
+        if isinstance(result, list) and len(result) > self.max_rows:  # The REST service runs out of memory.
             self.overloads += 1
             self.forget_logins()
             return Response(502, b"Bad gateway")
