@@ -96,3 +96,12 @@ def test_a_stale_device_that_was_recorded_under_another_table_name_holds_back_a_
     del machine.files["/state/node/volumes/array/v0.json"], world.array.maps["v0", "a"]
     with pytest.raises(BusyError, match=r"v0 was mounted under \[backends.renamed\]"):
         attacher.attach(Options("spare", "spare"), "a")
+
+
+def test_a_fence_of_a_pv_that_was_never_attached_takes_its_volume():
+    world = World(preferred=None)
+    world.array.map("v0", "b")
+    world.machines["b"].set_state("off")
+    world.kubernetes.add_pod(TWIN, "b")
+    run(world, 30)
+    assert world.array.holders("v0") == ["a"]

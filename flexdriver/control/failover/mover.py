@@ -161,9 +161,10 @@ class Mover:
 
     def _fence(self, order: Order, attacher: Attacher, use: Use) -> bool:
         node, backend, work = order.node.name, attacher.backend, self._work(order.node)
+        volume = order.situation.volume_of(use)  # A PV that was never attached has no alias on the storage.
         # On a live node the agent stands in for a fence that the storage lacks.
         needs_proof = not backend.can_fence and order.state != "alive"
-        if needs_proof and attacher.is_attached(order.situation.volume_of(use), node):
+        if needs_proof and attacher.is_attached(volume, node):
             host = attacher.host(node)
             self._proofs.require(
                 backend, host, order.node, partial(why_not_power_off, order, host, self._survey)
@@ -171,7 +172,7 @@ class Mover:
         outage, since = work.detaching.pop(use, (order.renew_time, self._clock()))
         since = since if outage == order.renew_time else self._clock()
         try:
-            return attacher.fence(use.pv, node)
+            return attacher.fence(volume, node)
         except StillAttachedError as error:
             work.detaching[use] = order.renew_time, since
             if order.state != "dead" or self._clock() - since < _HUNG_AFTER:
@@ -186,7 +187,7 @@ class Mover:
                     f"{error}; if the storage is waiting for the machine, power it off: "
                     f"flexdriver does not, as {why}"
                 ) from None
-            return attacher.fence(use.pv, node)
+            return attacher.fence(volume, node)
 
     def _try_hand_back(self, order: Order, move: Move, failures: dict[Use, str]) -> bool:
         node, names = order.node, ", ".join(use.pv for use in move.volumes)
