@@ -49,6 +49,10 @@ class TurnQueue:
     def start(self):
         pass
 
+    def failing(self):
+        """Only a metric asks, which the model does not read."""
+        return 0
+
     def add(self, key, after=0):
         self._due[key] = min(self._world.now + after, self._due.get(key, float("inf")))
 
