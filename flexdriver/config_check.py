@@ -105,7 +105,7 @@ def _check_keys(table: Table, prefix: str, *parsed: Struct) -> Iterator[str]:
     known = {
         key: getattr(each, name)
         for each in parsed
-        for key, name in zip(each.__struct_encode_fields__, each.__struct_fields__, strict=True)
+        for key, name in zip(type(each).__struct_encode_fields__, each.__struct_fields__, strict=True)
     }
     for key, written in table.items():
         if key not in known:
