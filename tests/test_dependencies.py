@@ -6,15 +6,12 @@ from importlib.metadata import distribution
 from tests.dependencies import PROJECT, declared
 
 
-def imports(node, lazy=False):
-    """Yield each imported name, and whether it is imported only in a function or under a condition."""
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Import):
-            yield from ((alias.name, lazy) for alias in child.names)
-        elif isinstance(child, ast.ImportFrom):
-            yield from ((f"{child.module}.{alias.name}", lazy) for alias in child.names)
-        else:
-            yield from imports(child, lazy or isinstance(child, ast.FunctionDef | ast.If | ast.Try))
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 @functools.cache
@@ -29,15 +26,16 @@ def is_provided(name, requirements):
     return any(parents & modules_of(each) for each in requirements)
 
 
-def test_every_import_is_declared_and_an_extra_is_imported_only_when_needed():
+def test_every_import_is_declared():
+    """Only a backend may use an extra."""
     groups = declared()
     with_extras = [each for group in groups.values() for each in group]
     undeclared = [
         f"{file.relative_to(PROJECT)}: {name}"
         for file in (PROJECT / "flexdriver").rglob("*.py")
-        for name, lazy in imports(ast.parse(file.read_text()))
+        for name in imports(file)
         if name.partition(".")[0] not in {"flexdriver", *sys.stdlib_module_names}
-        and not is_provided(name, with_extras if lazy else groups[""])
+        and not is_provided(name, with_extras if "backends" in file.parts else groups[""])
     ]
     assert undeclared == []
 
