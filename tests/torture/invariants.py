@@ -63,10 +63,10 @@ class Invariants:
             not self._healthy_pods(machine, device.volume), f"a healthy pod lost {device.volume} to a cut"
         )
 
-    def before_power_off(self, machine):
+    def before_power_off(self, machine, host):
         require(machine.well_since is None, f"the healthy node {machine.name} lost its power")
         require(not self._world.was_paused, f"{machine.name} was powered off during a pause")
-        is_needed = not self._world.can_fence or machine.host in self._world.array.stuck_on
+        is_needed = not self._world.can_fence or host in self._world.array.stuck_on
         require(is_needed, f"{machine.name} was powered off, though no detach had hung")
 
     def before_pod_deletion(self, key, grace):

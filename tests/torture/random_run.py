@@ -344,10 +344,18 @@ class Run:
                 machine.set_state("up")
         for number in range(_ROUNDS_TO_MEND):
             self._tidy_up(dead)
+            if number == _ROUNDS_TO_MEND // 2 and "twins" in self.themes:
+                self._unmap_if_unused(world.volume_of(TWIN))
             world.round(10, verify=number % 6 == 0)
             if not world.late and not world.invariants.troubles():
                 return
         raise Violation(f"stuck: {world.invariants.troubles()}")
+
+    def _unmap_if_unused(self, volume):
+        """A known limit: after an unmap by hand, a twin's attach leaves the other PV with its old LUN."""
+        if not any(volume in machine.devices for machine in self.world.all_machines):
+            for host in self.world.array.holders(volume):
+                del self.world.array.maps[volume, host]
 
     def _tidy_up(self, dead):
         world, kubernetes = self.world, self.world.kubernetes

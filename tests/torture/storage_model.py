@@ -107,7 +107,7 @@ class UnreliableBackend(ArrayBackend):
 
     def power_off(self, host):
         machine = self._world.machine_of(host)
-        self._world.invariants.before_power_off(machine)
+        self._world.invariants.before_power_off(machine, host.id)
         machine.set_state("off")
 
     def _holders(self, name):

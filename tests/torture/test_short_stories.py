@@ -105,3 +105,14 @@ def test_a_fence_of_a_pv_that_was_never_attached_takes_its_volume():
     world.kubernetes.add_pod(TWIN, "b")
     run(world, 30)
     assert world.array.holders("v0") == ["a"]
+
+
+def test_a_node_whose_claim_a_restore_has_lost_is_cleaned_before_its_quarantine_ends():
+    world = World(preferred=None)
+    world.machines["a"].set_state("cut")
+    run(world, 30)
+    world.store.patch("noderecords", "a", {"spec": {"hosts": None, "lists": None}})
+    world.machines["a"].set_state("up")
+    run(world, 30)
+    assert not world.kubernetes.is_quarantined("a")
+    assert "v0" not in world.machines["a"].devices

@@ -95,9 +95,11 @@ class WayBack:
             raise BusyError("failover is paused; `flexdriver failover resume` ends that")
         if (record := self._runtime.api.get(NodeRecord, name)) is None:
             return
+        # A restored record may have lost its claims and lists. The agent's report is new.
+        used = {*record.spec.hosts, *record.spec.lists, *record.status.volumes}
         answered, errors = False, {}
         for attacher in self._runtime.attachers.values():
-            if (backend := attacher.site.backend) in {*record.spec.hosts, *record.spec.lists}:
+            if (backend := attacher.site.backend) in used:
                 try:
                     attacher.clean(name)
                     answered = True
