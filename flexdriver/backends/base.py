@@ -116,6 +116,8 @@ class Backend(ABC, Generic[S]):
     """A host may see another volume where an unmapped one was, as with LUN numbers."""
     stale_devices_revive: bool = True
     """The device of an unmapped volume can come back to life, with its queued writes."""
+    stops_before_detach: bool = False
+    """power_off would wait behind detaches that hang, so failover calls it first where it may."""
     zeroes_new_volumes: bool = False
     settle_time: float = 30
     """Seconds for which a request that got no answer may still take effect."""

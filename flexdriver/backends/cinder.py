@@ -77,6 +77,7 @@ class CinderBackend(Backend[CinderSettings]):
                 self._cloud, settings.servers, wait, detach_wait, settings.detach_fences
             )
             self.reuses_addresses = self.stale_devices_revive = False  # The hypervisor unplugs devices.
+            self.stops_before_detach = True  # Nova holds one lock for a server's detaches and its stop.
         else:
             self._attacher = IscsiAttacher(self._cinder, self._volumes, wait, detach_wait)
             self.can_fence = settings.detach_fences

@@ -145,6 +145,15 @@ def test_a_dead_hypervisor_is_explained_and_nothing_is_forced(lab, noticed):
     assert lab.cloud.count("DELETE /volume") == 0
 
 
+def test_a_detach_waits_for_the_stop_that_failover_sends_first(lab):
+    volume, host = lab.attached()
+    assert (lab.backend.stops_before_detach, lab.open(attach="iscsi").stops_before_detach) == (True, False)
+    lab.server_a.hung, lab.cloud.steps = True, 10
+    lab.backend.power_off(host)
+    lab.backend.unmap(volume, host)
+    assert (lab.server_a.status, lab.server_a.disks) == ("SHUTOFF", [])
+
+
 def test_the_advice_for_a_detach_that_a_dead_hypervisor_never_got_lets_the_server_be_evacuated(lab):
     volume, host = lab.attached()
     lab.cloud.paused = True

@@ -97,8 +97,11 @@ def test_a_server_is_shut_off_and_its_volume_moves(cluster, cloud):
 
 def test_a_hung_server_is_stopped_and_its_volume_moves(cluster, cloud):
     pod, earlier, server = start_writer(cluster, cloud, "hung", cluster.workers[1])
-    server.hung = True
+    server.hung, (volume,) = True, server.disks
     pod.node.cut()
     assert_moves(cluster, "hung", pod, earlier)
     assert (server.status, server.disks) == ("SHUTOFF", [])
     assert not pod.node.pid
+    asked = [str(each) for each in cloud.requests if f"/servers/{server.id}/" in each.path]
+    stop = next(at for at, each in enumerate(asked) if "os-stop" in each)
+    assert not [each for each in asked[:stop] if each.startswith("DELETE") and volume in each]

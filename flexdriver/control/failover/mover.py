@@ -169,6 +169,8 @@ class Mover:
             self._proofs.require(
                 backend, host, order.node, partial(why_not_power_off, order, host, self._survey)
             )
+        if backend.stops_before_detach and order.state == "dead" and self._proofs.stops_through_backend(node):
+            self._stop_first(order, attacher, use)
         outage, since = work.detaching.pop(use, (order.renew_time, self._clock()))
         since = since if outage == order.renew_time else self._clock()
         try:
@@ -188,6 +190,18 @@ class Mover:
                     f"flexdriver does not, as {why}"
                 ) from None
             return attacher.fence(volume, node)
+
+    def _stop_first(self, order: Order, attacher: Attacher, use: Use) -> None:
+        """If the machine cannot be stopped, the detach may still work."""
+        node, backend = order.node.name, attacher.backend
+        try:
+            if attacher.is_attached(order.situation.volume_of(use), node):
+                host = attacher.host(node)
+                if not self._proofs.is_off(backend, host):
+                    objection = partial(why_not_power_off, order, host, self._survey)
+                    self._proofs.power_off(backend, host, order.node, objection)
+        except DriverError as error:
+            log.warning("cannot stop %s before detaching %s: %s", node, use.pv, describe(error))
 
     def _try_hand_back(self, order: Order, move: Move, failures: dict[Use, str]) -> bool:
         node, names = order.node, ", ".join(use.pv for use in move.volumes)

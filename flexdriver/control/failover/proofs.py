@@ -82,6 +82,9 @@ class Proofs:
                 log.warning("cannot tell whether %s is off: %s", node, describe(error))
         return False
 
+    def stops_through_backend(self, node: str) -> bool:
+        return self._settings.power_off and node not in self._switches
+
     def power_off(self, backend: AnyBackend, host: Host, node: Node, objection: Callable[[], str]) -> str:
         """Cut the power, or return why not. objection is asked at the last moment."""
         switch = self._switches.get(node.name)

@@ -105,6 +105,35 @@ def test_a_detach_that_hangs_is_ended_by_stopping_the_machine(make_world, allowe
     assert world.has_moved() if allowed else world.said("db", "failover.power_off")
 
 
+def test_a_machine_whose_stop_would_wait_behind_a_detach_is_stopped_first(make_world):
+    world = make_world({"power_off": True}, stops_before_detach=True)
+    off, off_at_unmap = give_switch(world), []
+    world.array.hooks["unmap"] = lambda run: (off_at_unmap.append(set(off)), run())
+    world.power_off("a")
+    world.run(16)
+    assert (off_at_unmap, world.has_moved()) == ([{"a"}], True)
+
+
+@pytest.mark.parametrize("why", ["not allowed", "opted out", "not the holder", "refused", "fence agent"])
+def test_where_it_is_not_stopped_first_the_volume_still_moves(make_world, with_agent, tmp_path, why):
+    agents = {"a": {"agent": str(tmp_path / "fence_test")}} if why == "fence agent" else {}
+    world = make_world({"power_off": why != "not allowed", "fence_agents": agents}, stops_before_detach=True)
+    off = give_switch(world)
+
+    def refuse(host):
+        raise RefusedError("the server is locked")
+
+    if why == "opted out":
+        world.add_pod("out", "other", annotations={"flexdriver.io/failover": "false"})
+    elif why == "not the holder":
+        world.backend.unmap(world.backend.find("data"), world.attacher.host("a"))
+    elif why == "refused":
+        world.backend.power_off = refuse
+    world.power_off("a")
+    world.run(16)
+    assert (off, (tmp_path / "off").exists(), world.has_moved()) == (set(), False, True)
+
+
 def test_a_fence_agent_gets_its_secrets_on_stdin(with_agent, tmp_path):
     with_agent.power_off("a")
     with_agent.run(15)
