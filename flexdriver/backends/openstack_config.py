@@ -173,7 +173,9 @@ def _fill_in_domains(config: dict[str, Any]) -> None:
             auth[f"{owner}_domain_{kind}"] = value
 
 
-def _flag(key: str, value: object) -> bool:
-    if (flag := _Yaml.bool_values.get(str(value).lower())) is None:
+def _flag(key: str, value: object) -> bool | str:
+    if key == "verify" and isinstance(value, str) and value.startswith("/"):
+        return value  # The library hands this to requests, which takes it for the issuers' file.
+    if (flag := {**_Yaml.bool_values, "0": False, "1": True}.get(str(value).lower())) is None:
         raise InputError(f"{key} must be true or false")
     return bool(flag)

@@ -172,6 +172,11 @@ def test_verification_can_be_turned_off_unless_the_backend_names_an_issuer(secur
         secure.open(ca_file=str(other.ca_file)).volumes()
 
 
+def test_verify_may_name_the_issuers_file(secure):
+    write(secure, APPLICATION, f"verify: {secure.cloud.ca_file}")
+    assert secure.backend.volumes() == []
+
+
 def test_a_client_certificate_goes_to_every_service(secure):
     cloud = secure.cloud
     cloud._tls.verify_mode = ssl.CERT_REQUIRED
