@@ -18,19 +18,22 @@ from tests.lab.waiting import wait_until
 _FACTOR, _MODULUS = 2654435, 1000000007
 
 # Each start of the container is a new writer, which numbers on from the last record on the disk.
-# A writer whose disk fails keeps trying, as a database that knows nothing of the fence would.
+# A writer whose disk fails keeps trying, as a database that knows nothing of the fence would. It takes
+# the failed record back first: after a failed fsync, the page cache shows what the disk never got.
 _WRITER = """
 trap exit TERM
 writer=$((RANDOM * 32768 + RANDOM))
-resume() {{ set -- $(tail -n 1 /data/records 2>/dev/null) 0; number=$1; }}
+resume() {{ set -- $(tail -n 1 /data/records 2>/dev/null) 0; number=$1; size=$(stat -c %s /data/records); }}
+touch /data/records
 resume
 while :; do
     record="$((number + 1)) $NODE $writer $((((number + 1) * {factor} + writer) % {modulus}))"
     if echo "$record" | dd conv=fsync 2>/dev/null >>/data/records; then
         echo "{app} acknowledged $record"
-        number=$((number + 1))
+        number=$((number + 1)) size=$((size + ${{#record}} + 1))
     else
         echo "{app} refused $record"
+        truncate -s "$size" /data/records 2>/dev/null
         sleep 1
         resume
     fi

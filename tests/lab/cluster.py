@@ -12,6 +12,7 @@ process, which removes all of it when the process that started it ends, however 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ from tests.lab.kube import ApiError, Kube
 from tests.lab.machine import Machine, own_cgroups
 from tests.lab.nodes import BRIDGE, CREDENTIALS, Master, Node
 from tests.lab.waiting import wait_until
+
+_POOL_BYTES = 2**30
 
 
 class Cluster(Kube):
@@ -48,6 +51,7 @@ class Cluster(Kube):
             (plan["runtime"], "/opt/runtime", "ro"),
             (self.kubeconfig.parent, CREDENTIALS, "ro"),
             (self.share, self.share, "rw"),
+            (self.volumes, self.volumes, "rw"),
         ]
         self.api = Machine(self.folder / "api", self.cgroups, self.mounts)
         self.masters = [Master(self, name, 11 + n) for n, name in enumerate(plan["masters"])]
@@ -57,11 +61,12 @@ class Cluster(Kube):
         self._keeper = None
 
     @classmethod
-    def start(cls, workers=2, masters=1, *, kubelet=None, controller_manager=(), guests=()):
+    def start(cls, workers=2, masters=1, *, kubelet=None, controller_manager=(), guests=(), pool=False):
         """Start a lab, and return it once every node is Ready.
 
         `kubelet` holds KubeletConfiguration fields, `controller_manager` more flags, and `guests`
-        the names of further nodes that get credentials and that the caller will run.
+        the names of further nodes that get credentials and that the caller will run. With `pool` the
+        volumes lie in a file system that can be made full; the caller needs a mount namespace of its own.
         """
         if os.geteuid():
             raise RuntimeError("the cluster lab needs root")
@@ -86,7 +91,7 @@ class Cluster(Kube):
             start_new_session=True,
         )
         try:
-            cluster._boot()
+            cluster._boot(pool)
         except BaseException:
             cluster.__exit__(*sys.exc_info())
             raise
@@ -119,6 +124,32 @@ class Cluster(Kube):
         self.api.start("api-server")
         wait_until(self.is_ready, "the API server", interval=0.5)
 
+    def back_up_etcd(self):
+        self.api.run("etcdctl", "snapshot", "save", "/run/etcd.db")
+
+    def restore_etcd(self):
+        """Go back to the backup, versions included. As Kubernetes advises, its own parts are restarted."""
+        services = [(self.api, "scheduler"), *((master, "controller-manager") for master in self.masters)]
+        services += [(node, "kubelet") for node in self.nodes.values()]
+        self.stop_api_server()
+        self.api.stop("etcd")
+        self.api.sh("rm -r /run/etcd; etcdctl snapshot restore /run/etcd.db --data-dir=/run/etcd")
+        self.on_each(lambda each: each[0].stop(each[1]), services)
+        self.api.start("etcd")
+        self.start_api_server()
+        self.on_each(lambda each: each[0].start(each[1]), services)
+
+    def fill_pool(self):
+        """As in a thin pool, a write fails unless its block has been written before."""
+        self._resize_pool(shutil.disk_usage(self.volumes).used + 2**26)
+        with suppress(OSError), (self.volumes / ".filler").open("wb", buffering=0) as filler:
+            while filler.write(bytes(2**20)):
+                pass
+
+    def make_room_in_pool(self):
+        self._resize_pool(_POOL_BYTES)
+        (self.volumes / ".filler").unlink()
+
     def leader(self):
         """The master whose controller-manager holds the Lease, or None."""
         lease = self.get("lease", "kube-controller-manager", "kube-system") or {"spec": {}}
@@ -150,8 +181,13 @@ class Cluster(Kube):
                     parts += [f"--- {query[0]}", *output.splitlines()[-2 * lines :]]
         return "\n".join(parts)
 
-    def _boot(self):
+    def _resize_pool(self, size):
+        tools.run("mount", "-o", f"remount,size={size}", self.volumes)
+
+    def _boot(self, pool):
         self.volumes.mkdir(parents=True)
+        if pool:
+            tools.run("mount", "-t", "tmpfs", "-o", f"size={_POOL_BYTES}", "pool", self.volumes)
         self.api.boot()
         self.network = Network(f"/proc/{self.api.pid}/ns/net")
         self.network.ip(

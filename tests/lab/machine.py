@@ -154,9 +154,13 @@ class Machine:
             return int(self._live(f"/run/{service}.pid").read_text())
         return None
 
+    def running(self, *arguments):
+        """The machine's own numbers for its processes that have these arguments in a row."""
+        return processes_with(arguments, self._live("/proc"))
+
     def kill_running(self, *arguments):
-        """Kill this machine's own processes that have these arguments in a row. Say if there were any."""
-        if pids := processes_with(arguments, self._live("/proc")):
+        """Kill those processes. Say if there were any."""
+        if pids := self.running(*arguments):
             self.run("sh", "-c", 'kill -KILL "$@"', "sh", *pids, check=False)
         return bool(pids)
 

@@ -66,13 +66,16 @@ class Faults(ABC):
         self.cluster.stop_api_server()
         return self.cluster.start_api_server
 
+    def shuffled(self):
+        """Faults are dealt from the end of this deck, not drawn, so that a run meets every kind."""
+        return self.random.sample(self.kinds(), len(self.kinds()))
+
     def strike(self, count):
         """Every so many faults, and at the end, the cluster must come to rest with nothing lost."""
         self.expect_order()
         deck, counts = [], Counter()
         for number in range(1, count + 1):
-            # Dealt, not drawn, so that a run meets every kind.
-            deck = deck or self.random.sample(self.kinds(), len(self.kinds()))
+            deck = deck or self.shuffled()
             fault, targets = deck.pop()
             self._start(fault, self._choose(targets))
             counts[fault.__name__] += 1
@@ -89,6 +92,10 @@ class Faults(ABC):
         nodes = self.cluster.nodes.values()
         wait_until(lambda: not any(map(self.cluster.is_quarantined, nodes)), "no quarantine", PATIENCE, 1)
         return sum(map(self.recorder.check, self.apps))
+
+    def end_all(self):
+        for target in list(self._running):
+            self._end(target)
 
     def _recover(self, number):
         while self._running:

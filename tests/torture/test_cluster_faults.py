@@ -1,15 +1,22 @@
 """Random faults against recording writers on the cluster lab, with three workers and two masters."""
 
-import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import requests
 
 from tests.failover.scene import Scene, start_fast_lab
-from tests.lab.driver_cluster import DriverCluster
+from tests.lab import installation
 from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
+from tests.lab.kube import ApiError, is_ready
 from tests.lab.waiting import wait_until
-from tests.torture.faults import Faults, long_run
+from tests.torture.faults import PATIENCE, Faults, long_run
+
+QUICK = 6
+STATE_DIR = "/var/lib/flexdriver"
 
 pytestmark = pytest.mark.host
 
@@ -17,12 +24,14 @@ pytestmark = pytest.mark.host
 class ClusterFaults(Faults):
     # On both sides of the 4 s after which a node is dead, so that nodes also return in mid-failover.
     lasts = (1, 12)
-    gap = (1, 5)
-    between_checks = 20
+    gap = (0.5, 4)
 
     def __init__(self, scene, apps, seed):
         super().__init__(scene.cluster, scene.recorder, apps, seed)
         self.scene = scene
+        self._config = self.cluster.current_config()
+        self._starved = set()
+        self.between_checks = len(self.kinds())
 
     def kinds(self):
         workers, masters = self.cluster.workers, self.cluster.masters
@@ -32,9 +41,24 @@ class ClusterFaults(Faults):
             *((fault, workers) for fault in (self.skewed_clock, self.kubelet, self.agent)),
             *((fault, masters) for fault in (self.power_off, self.cut)),
             *((fault, masters) for fault in (self.controller, self.controller_manager)),
-            (self.api_server, ["api"]),
+            *((fault, ["api"]) for fault in (self.api_server, self.wrong_config, self.etcd_restore)),
             (self.unmap_by_hand, self.apps),
+            (self.full_pool, ["pool"]),
+            (self.read_only_state, workers + masters),
         ]
+
+    def shuffled(self):
+        """A map that etcd has forgotten takes minutes to undo, so most faults come in the meantime."""
+        deck, restore = super().shuffled(), (self.etcd_restore, ["api"])
+        deck.remove(restore)
+        deck.insert(-QUICK, restore)
+        return deck
+
+    def expect_order(self):
+        self.cluster.configure(self._config)  # A machine that was cut off may have missed the correction.
+        while self._starved:
+            self._revive(self._starved.pop())
+        return super().expect_order()
 
     def holders(self, app):
         return self.scene.holders(app)
@@ -70,20 +94,99 @@ class ClusterFaults(Faults):
     def unmap_by_hand(self, app):
         self.scene.unmap_by_hand(app)
 
+    def wrong_config(self, _):
+        self._publish(self.cluster.config_with_wrong_path())
+        return lambda: self._publish(self._config)
 
-@pytest.fixture(scope="module")
-def cluster():
-    if kept := os.environ.get("LAB"):
-        yield DriverCluster(kept)
-        return
-    with start_fast_lab(workers=3, masters=2) as cluster:
+    def etcd_restore(self, _):
+        """Whatever happens while this fault lasts is forgotten."""
+
+        def restore():
+            self.end_all()
+            self.cluster.restore_etcd()
+
+        self.cluster.back_up_etcd()
+        return restore
+
+    def full_pool(self, _):
+        def make_room():
+            self.cluster.make_room_in_pool()
+            self._starved |= {app for app in self.apps if len(self.recorder.refused(app)) > refused[app]}
+
+        refused = {app: len(self.recorder.refused(app)) for app in self.apps}
+        self.cluster.fill_pool()
+        return make_room
+
+    def read_only_state(self, node):
+        """For the host, and so for its call-outs and its agent; on a master, for the controller too."""
+        pids = [1, *node.running("controller", "--plugin-dir")]
+
+        def undo():
+            for pid in mounted:  # A controller may have ended since.
+                node.run("umount", "--lazy", "--namespace", pid, STATE_DIR, check=pid == 1)
+
+        command = ("mount", "--bind", "--read-only", STATE_DIR, STATE_DIR, "--namespace")
+        mounted = [pid for pid in pids if node.run(*command, pid, check=pid == 1).returncode == 0]
+        return undo
+
+    def _publish(self, config):
+        self.cluster.configure(config, wait=False)
+        with suppress(ApiError):  # A pod has just gone.
+            installation.hurry_config(self.cluster)
+
+    def _revive(self, app):
+        """A file system whose journal met the full pool stays down, until the admin restarts its pod."""
+        acknowledged, refused = len(self.recorder.acknowledged(app)), len(self.recorder.refused(app))
+
+        def is_seen_to():
+            if len(self.recorder.acknowledged(app)) > acknowledged:
+                return True
+            pods = self.cluster.list("pods", labels=f"app={app}")
+            nodes = [record.node for record in self.recorder.refused(app)[refused:]]
+            if len(pods) == 1 and is_ready(pods[0]) and nodes[-5:] == [pods[0]["spec"]["nodeName"]] * 5:
+                self.cluster.delete("pod", pods[0]["metadata"]["name"])
+                return True
+            return False
+
+        wait_until(is_seen_to, f"{app} to write again, or to keep failing", PATIENCE, interval=1)
+
+
+@pytest.fixture
+def cluster(private_mounts):
+    with start_fast_lab(workers=3, masters=2, pool=True) as cluster:
         yield cluster
+
+
+@contextmanager
+def job_after_job(scene, app):
+    """Start the Job anew whenever it has ended, which it does only once its pod has.
+
+    One that went on by itself would wait twice as long after each lost pod, up to ten minutes.
+    """
+    job = scene.recorder.job(app, [app], pause=0.5, spares_disruptions=False)
+    job["spec"]["ttlSecondsAfterFinished"] = 0
+    is_over = threading.Event()
+
+    def renew():
+        while not is_over.wait(1):
+            with suppress(ApiError, requests.RequestException):
+                if not scene.cluster.get("job", app):
+                    scene.cluster.apply(job)
+
+    scene.cluster.add_volume(app)
+    with ThreadPoolExecutor(1) as thread:
+        renewing = thread.submit(renew)
+        try:
+            yield app
+        finally:
+            is_over.set()
+        renewing.result()
 
 
 @pytest.mark.timeout(4 * 3600)
 @pytest.mark.parametrize(
     ("count", "seed"),
-    [pytest.param(6, 1, id="quick"), pytest.param(*long_run(200), id="long", marks=pytest.mark.long)],
+    [pytest.param(QUICK, 1, id="quick"), pytest.param(*long_run(200), id="long", marks=pytest.mark.long)],
 )
 def test_writers_survive_random_faults(cluster, count, seed):
     scene = Scene(cluster)
@@ -92,7 +195,9 @@ def test_writers_survive_random_faults(cluster, count, seed):
         scene.add_writer(n, kind, fs_type, prefer=None, pause=0.5) for n, (kind, fs_type) in enumerate(kinds)
     ]
 
-    ClusterFaults(scene, apps, seed).strike(count)
+    with job_after_job(scene, scene.name("job")) as job:
+        apps.append(job)
+        ClusterFaults(scene, apps, seed).strike(count)
 
     scene.mend()
     wait_until(lambda: not any(map(cluster.devices, apps)), "every device to go", timeout=300)
