@@ -17,10 +17,10 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from benchmarks import results
+from flexdriver._util.names import this_node
+from flexdriver.admin.standalone import Standalone
 from flexdriver.backends.base import NewVolume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.by_hand import ByHand
-from flexdriver.names import this_node
 from flexdriver.node.sweep import sweep
 from flexdriver.units import MIB
 from tests.backends.conformance import make_backend, options
@@ -31,7 +31,7 @@ RUNS = 3
 CALLS = ("find", "host", "holders", "held_by", "map", "access")
 
 
-class OneProcess(ByHand):
+class OneProcess(Standalone):
     def lock_host(self, node):
         return nullcontext()
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks import results
-from flexdriver.control import drift
+from flexdriver.controller import drift
 from tests.backends.conformance import options
 from tests.backends.crowds import BACKENDS, PER_HOST, crowd_of
 
@@ -30,11 +30,11 @@ def measure(crowd):
 
     def minute():
         for volume, node in crowd.attached.items():
-            attacher.census.refresh()
+            attacher.holder_cache.refresh()
             assert attacher.is_attached(volume, node)
         for _ in range(60 // drift.EVERY):
             started = time.thread_time()
-            assert len(attacher.census.take()) == len(crowd.attached)
+            assert len(attacher.holder_cache.take()) == len(crowd.attached)
             cpu.append(time.thread_time() - started)
 
     def move():

@@ -17,10 +17,10 @@ from pathlib import Path
 
 from benchmarks import results
 from benchmarks.scale_controller import PER_NODE
+from flexdriver.flex.paths import SOCKET_NAME, driver_folder
 from flexdriver.kube.api import Api
 from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
-from flexdriver.plugin_dir import SOCKET_NAME, driver_folder
 from tests.lab import manifests
 from tests.lab.cluster import Cluster
 from tests.lab.machine import peak_memory

@@ -21,7 +21,7 @@ OPERATOR_COMMANDS = (
 def main() -> None:
     argv = sys.argv[1:]
     if argv and not argv[0].startswith("-") and argv[0] not in OPERATOR_COMMANDS and "--help" not in argv:
-        from flexdriver import callouts
+        from flexdriver.flex import callouts
 
         sys.exit(callouts.main(argv))
     from flexdriver.cli import cli

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from flexdriver._util.redaction import conceal
 from flexdriver.config import BackendConfig, read_text, read_toml
 from flexdriver.errors import InputError
-from flexdriver.redaction import conceal
 
 SecretReader = Callable[[str], dict[str, str]]
 

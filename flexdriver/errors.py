@@ -1,6 +1,11 @@
 """Failures that are expected, and whose text is safe to show in a pod's event."""
 
+import logging
 from collections.abc import Collection
+
+from flexdriver._util.redaction import redact
+
+log = logging.getLogger(__name__)
 
 
 class DriverError(Exception):
@@ -52,3 +57,15 @@ class DisputedError(RefusedError):
 
 class UnreachableError(DriverError):
     """No usable answer came. A read is unknown; a change may have happened, or may yet."""
+
+
+def describe(error: Exception) -> str:
+    """Return what may be said about an error in public. A bug's traceback goes to the log."""
+    if isinstance(error, DriverError):
+        return redact(str(error))
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        hint = "; flexdriver needs root" if isinstance(error, PermissionError) else ""
+        return redact(f"{where}{error.strerror}{hint}")
+    log.error("internal error", exc_info=error)
+    return f"internal error ({type(error).__name__}); see the driver's log on this machine"

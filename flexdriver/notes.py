@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from flexdriver._util.names import digest
 from flexdriver.errors import DriverError
 from flexdriver.locator import Locator
-from flexdriver.names import digest
 
 Origin = Literal["", "empty", "adopted", "cloned"]
 

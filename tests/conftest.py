@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from flexdriver import logs, loopdev, tools
+from flexdriver._util import logs, loopdev, tools
 from tests.clock import WaitingClock
 from tests.driver import Driver
 
@@ -51,7 +51,7 @@ def waiting_clock(monkeypatch):
 @pytest.fixture
 def fs(fs, monkeypatch):
     """pyfakefs keeps no locks, and echoes a question about one, which reads as if a rival held it."""
-    monkeypatch.setattr("flexdriver.files._lock_range", lambda *_: fcntl.F_UNLCK)
+    monkeypatch.setattr("flexdriver._util.files._lock_range", lambda *_: fcntl.F_UNLCK)
     return fs
 
 

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from flexdriver import callouts, loopdev
+from flexdriver._util import loopdev
+from flexdriver.flex import callouts
 
 DB = '{"volume": "db"}'
 PASSWORD = "correct-horse-battery"
@@ -174,7 +175,7 @@ def test_node_call_outs_load_nothing_heavy(driver):
     loaded = {
         line.split("|")[-1].strip() for line in driver.run("unmount", "/nowhere/pod").stdout.splitlines()
     }
-    assert "flexdriver.node.calls" in loaded
+    assert "flexdriver.node.service" in loaded
     assert not loaded & {"click", "requests", "rich", "httpx2", "flexdriver.backends", "flexdriver.control"}
 
 

@@ -1,10 +1,10 @@
 import pytest
 
+from flexdriver._util.redaction import redact
 from flexdriver.config import BackendConfig, load_config
-from flexdriver.config_check import check_config
+from flexdriver.controller.config_check import check_config
 from flexdriver.credentials import Credentials
 from flexdriver.errors import InputError
-from flexdriver.redaction import redact
 
 CLEAN = """# Kraków
 state_dir = "/srv/state"

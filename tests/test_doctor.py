@@ -1,7 +1,7 @@
 import msgspec
 
-from flexdriver.diagnosis.doctor import cluster_findings
-from flexdriver.diagnosis.picture import Picture, take_picture
+from flexdriver.admin.cluster_state import ClusterState, read_cluster
+from flexdriver.admin.doctor import cluster_findings
 from flexdriver.kube.objects import Event, PersistentVolume, PersistentVolumeClaim
 from tests.control.failover.objects import DRIVER
 from tests.torture.api_model import ModelApi, Store
@@ -10,8 +10,8 @@ SPEC = {"flexVolume": {"driver": DRIVER}, "claimRef": {"namespace": "ns", "name"
 PVS = {"db": msgspec.convert({"metadata": {"name": "db", "uid": "1"}, "spec": SPEC}, PersistentVolume)}
 
 
-def warnings(**picture):
-    findings = cluster_findings(Picture(pvs=PVS, **picture))
+def warnings(**cluster):
+    findings = cluster_findings(ClusterState(pvs=PVS, **cluster))
     return {each.subject: each.message for each in findings if each.level == "warning"}
 
 
@@ -30,10 +30,10 @@ def test_so_is_a_deletion_that_was_refused():
 
 
 def test_an_object_that_cannot_be_read_is_a_finding_and_hides_no_other(monkeypatch):
-    monkeypatch.setattr("flexdriver.diagnosis.picture.run_in_controller", lambda *_: None)
+    monkeypatch.setattr("flexdriver.admin.cluster_state.run_in_controller", lambda *_: None)
     api = ModelApi(Store(), lambda _, carry_out: carry_out(), None)
     api.store.create("pods", "ns/odd", {"spec": {"nodeName": 7}})
     api.store.create("pods", "ns/db", {"spec": {}})
-    picture = take_picture(api)
-    assert list(picture.pods) == ["ns/db"]
-    assert any("cannot read the Pod ns/odd" in each.message for each in cluster_findings(picture))
+    cluster = read_cluster(api)
+    assert list(cluster.pods) == ["ns/db"]
+    assert any("cannot read the Pod ns/odd" in each.message for each in cluster_findings(cluster))

@@ -9,14 +9,13 @@ from contextlib import suppress
 
 import pytest
 
-from flexdriver import tools
-from flexdriver.errors import BusyError
-from flexdriver.files import locked, write_atomically
-from flexdriver.protocol import describe
+from flexdriver._util import tools
+from flexdriver._util.files import locked, write_atomically
+from flexdriver.errors import BusyError, describe
 
 HOLDER = """
 import sys, pathlib
-from flexdriver.files import locked
+from flexdriver._util.files import locked
 with locked(pathlib.Path(sys.argv[1]), "it"):
     print(flush=True)
     sys.stdin.read()

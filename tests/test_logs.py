@@ -3,9 +3,9 @@ import multiprocessing
 
 import pytest
 
-from flexdriver import logs, redaction, tools
+from flexdriver._util import logs, redaction, tools
+from flexdriver._util.redaction import conceal
 from flexdriver.errors import UnreachableError
-from flexdriver.redaction import conceal
 
 
 def _write(path, lines):

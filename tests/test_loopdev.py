@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from flexdriver import loopdev
+from flexdriver._util import loopdev
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from flexdriver.backends.loop import LoopBackend
 from flexdriver.cli import cli
-from flexdriver.node import mountinfo
+from flexdriver.node.linux import mountinfo
 from tests.lab.waiting import wait_until
 from tests.node.machine import machine
 
@@ -99,7 +99,7 @@ def test_a_fence_that_does_not_hold_is_found_out(monkeypatch):
 
 
 def test_a_machine_without_loop_devices_gets_the_remedy(machine, monkeypatch):
-    monkeypatch.setattr("flexdriver.loopdev._CONTROL", machine.root / "absent")
+    monkeypatch.setattr("flexdriver._util.loopdev._CONTROL", machine.root / "absent")
     [error] = failures(selftest()).values()
     assert "modprobe loop" in error
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from flexdriver.redaction import conceal
-from flexdriver.tools import ToolError, run
+from flexdriver._util.redaction import conceal
+from flexdriver._util.tools import ToolError, run
 
 
 def failure(code):

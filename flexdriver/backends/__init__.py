@@ -1,5 +1,6 @@
-"""One module per storage API. Third parties add theirs to the entry point group flexdriver.backends."""
+"""One module or package per storage API. Others come from the entry point group flexdriver.backends."""
 
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import cast
 
@@ -30,6 +31,13 @@ def backend_class(backend: BackendConfig) -> type[AnyBackend]:
         known = ", ".join(sorted({*_BUILT_IN, *installed.names}))
         raise InputError(f"backends.{backend.name}.type: {backend.type!r} is unknown; use one of {known}")
     return cast(type[AnyBackend], installed[backend.type].load())
+
+
+def uses_san(kind: str) -> bool:
+    """False for a backend that cannot be loaded here: a node need not have its package."""
+    with suppress(Exception):
+        return backend_class(BackendConfig(kind, name=kind)).uses_san
+    return False
 
 
 def open_backend(

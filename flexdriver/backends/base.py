@@ -106,6 +106,9 @@ class Backend(ABC, Generic[S]):
     shared: ClassVar[bool] = True
     """Other installations may use the same storage, so the config must name this one."""
 
+    uses_san: ClassVar[bool] = False
+    """Every node needs an iSCSI or Fibre Channel initiator and multipathd, so `doctor` checks for them."""
+
     lacks: frozenset[str] = frozenset()
     """Which of "grow", "snapshot", "clone", "adopt" and "alias" the API cannot do."""
     can_fence: bool = True

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
+from flexdriver._util.files import locked
+from flexdriver._util.names import digest
 from flexdriver.backends.base import Context, Holder, NewVolume
 from flexdriver.backends.history import remembered
 from flexdriver.errors import BusyError, InputError, RefusedError
-from flexdriver.files import locked
 from flexdriver.locator import Locator
-from flexdriver.names import digest
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from flexdriver.files import write_atomically
+from flexdriver._util.files import write_atomically
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from flexdriver.backends.array_listed import ListedArray
-from flexdriver.backends.array_luns import (
+from flexdriver.backends.arrays import ListedArray
+from flexdriver.backends.arrays.luns import (
     ArraySettings,
     access_by,
     already_mapped,
@@ -18,10 +18,10 @@ from flexdriver.backends.array_luns import (
     portal,
     with_login,
 )
-from flexdriver.backends.array_names import Disk, number
+from flexdriver.backends.arrays.names import Disk, number
+from flexdriver.backends.arrays.protection import ProtectedError, means_protected
 from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Volume
 from flexdriver.backends.http import Http, Login, RejectedError, Reply, Token, path
-from flexdriver.backends.ibm_protection import ProtectedError, means_protected
 from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
@@ -103,6 +103,7 @@ class ConnectBackend(ListedArray[ConnectSettings]):
     """A machine has a host on each array, all of one name, so that name is a holder's id."""
 
     Settings = ConnectSettings
+    uses_san = True
     parameters = frozenset({"service"})
     lacks = frozenset({"grow", "snapshot", "clone", "alias", "adopt"})
     max_label = 63

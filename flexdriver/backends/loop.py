@@ -15,15 +15,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from flexdriver import loopdev, tools
+from flexdriver._util import loopdev, tools
+from flexdriver._util.deadline import attempts
+from flexdriver._util.files import file_for, locked, sync_folder, write_atomically
+from flexdriver._util.loopdev import LoopDevice
+from flexdriver._util.names import check_name, digest, shorten
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
-from flexdriver.deadline import attempts
 from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
-from flexdriver.files import file_for, locked, sync_folder, write_atomically
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
-from flexdriver.loopdev import LoopDevice
-from flexdriver.names import check_name, digest, shorten
 from flexdriver.units import MIB, format_size, round_up
 
 MAX_NAME = 240

@@ -8,10 +8,9 @@ import click
 
 from flexdriver import __version__
 from flexdriver.__main__ import OPERATOR_COMMANDS
-from flexdriver.callouts import ARGUMENTS
 from flexdriver.cli.callouts import call_out_command
-from flexdriver.errors import DriverError
-from flexdriver.protocol import describe
+from flexdriver.errors import DriverError, describe
+from flexdriver.flex.callouts import ARGUMENTS
 
 
 class _Commands(click.Group):

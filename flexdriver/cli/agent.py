@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from flexdriver import logs
+from flexdriver._util import logs
 
 
 @click.command()
@@ -23,7 +23,9 @@ def agent(service_account: Path | None) -> None:
     Example:
       FLEXDRIVER_NODE=worker1 flexdriver agent
     """
-    from flexdriver.node.agent import Agent
+    from flexdriver.admin.machine import machine_findings
+    from flexdriver.flex.checks import plugin_findings
+    from flexdriver.node.agent.process import Agent
 
     logs.log_to_stderr()
-    Agent(service_account).run()
+    Agent(service_account, checks=(machine_findings, plugin_findings)).run()

@@ -2,8 +2,8 @@
 
 import click
 
-from flexdriver import callouts
 from flexdriver.cli.common import backend_name
+from flexdriver.flex import callouts
 
 _OPTIONS = """'{"volume": "demo"}'"""
 _CLEAN = (

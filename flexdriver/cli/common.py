@@ -13,8 +13,8 @@ import msgspec
 from flexdriver.config import config_path, load_config
 
 if TYPE_CHECKING:
+    from flexdriver.admin.operation import Operation
     from flexdriver.kube.api import Api
-    from flexdriver.operations import Operation
 
 R = TypeVar("R")
 
@@ -57,10 +57,10 @@ def perform(operation: "Operation[R]", doing: str = "Working") -> R:
     api = cluster_api() if on_cluster() else None  # First, or the spinner would hide a login's prompt.
     with waiting(doing) as progress:
         if api:
-            from flexdriver.operations.remote import run_in_controller
+            from flexdriver.admin.tasks import run_in_controller
 
             return run_in_controller(api, operation, backend_name(), progress)
-        from flexdriver.operations.local import run_here
+        from flexdriver.admin.operation import run_here
 
         return run_here(operation, backend_name(), progress)
 

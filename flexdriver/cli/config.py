@@ -4,7 +4,7 @@ import click
 
 from flexdriver.cli.common import json_option, print_json
 from flexdriver.config import config_path, load_config
-from flexdriver.config_check import check_config
+from flexdriver.controller.config_check import check_config
 from flexdriver.errors import InputError
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from flexdriver import logs
-from flexdriver.plugin_dir import DEFAULT_PLUGIN_DIR
+from flexdriver._util import logs
+from flexdriver.flex.paths import DEFAULT_PLUGIN_DIR
 
 
 @click.command()
@@ -23,7 +23,9 @@ def controller(plugin_dir: Path) -> None:
     Example:
       FLEXDRIVER_CONFIG=/etc/flexdriver/config.toml flexdriver controller
     """
-    from flexdriver.control.controller import Controller
+    from flexdriver.admin.dispatch import run_task
+    from flexdriver.controller.process import Controller
+    from flexdriver.flex.front_end import FlexFrontEnd
 
     logs.log_to_stderr()
-    Controller(plugin_dir).run()
+    Controller(FlexFrontEnd(plugin_dir), run_task).run()

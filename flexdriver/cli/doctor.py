@@ -5,18 +5,19 @@ from collections.abc import Iterator
 
 import click
 
+from flexdriver.admin.cluster_state import read_cluster
+from flexdriver.admin.doctor import cluster_findings, storage_findings
+from flexdriver.admin.failover import CheckFailover
+from flexdriver.admin.machine import machine_findings
+from flexdriver.admin.permissions import permission_findings
+from flexdriver.admin.storage import InspectStorage
+from flexdriver.admin.tasks import run_in_controller
 from flexdriver.cli.common import cluster_api, json_option, on_cluster, perform, plain, print_json, waiting
 from flexdriver.config import config_path, load_config
-from flexdriver.config_check import check_config
-from flexdriver.control.failover.operations import CheckFailover
-from flexdriver.diagnosis.doctor import cluster_findings, storage_findings
-from flexdriver.diagnosis.permissions import permission_findings
-from flexdriver.diagnosis.picture import take_picture
+from flexdriver.controller.config_check import check_config
 from flexdriver.errors import DriverError, InputError
 from flexdriver.findings import Finding
-from flexdriver.node.checks import machine_findings
-from flexdriver.operations.remote import run_in_controller
-from flexdriver.operations.survey import Survey
+from flexdriver.flex.checks import plugin_findings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 
@@ -40,7 +41,10 @@ def doctor(machine: bool, as_json: bool) -> None:
         with waiting("Checking the cluster"):
             findings = list(_of_cluster())
     else:
-        findings = [*_of_machine(), *storage_findings(perform(Survey(check=True), "Checking the storage"))]
+        findings = [
+            *_of_machine(),
+            *storage_findings(perform(InspectStorage(check=True), "Checking the storage")),
+        ]
     if as_json:
         print_json(findings)
     else:
@@ -70,17 +74,18 @@ def _of_machine() -> Iterator[Finding]:
             "warning", "doctor", "without root, kubelet and the daemons cannot be checked", "use sudo"
         )
     yield from machine_findings(config)
+    yield from plugin_findings(config)
 
 
 def _of_cluster() -> Iterator[Finding]:
     try:
         api = cluster_api()
-        picture = take_picture(api, check=True)
-        yield Finding("ok", "cluster", f"answers; nodes: {len(picture.nodes)}")
-        yield from cluster_findings(picture)
-        if picture.report:
+        cluster = read_cluster(api, check=True)
+        yield Finding("ok", "cluster", f"answers; nodes: {len(cluster.nodes)}")
+        yield from cluster_findings(cluster)
+        if cluster.report:
             yield from run_in_controller(api, CheckFailover())
-        controllers = picture.driver_pods.get("controller")
+        controllers = cluster.driver_pods.get("controller")
         yield from permission_findings(
             api, controllers[0].metadata.namespace if controllers else "flexdriver"
         )

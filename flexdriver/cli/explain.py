@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 import click
 
+from flexdriver.admin.cluster_state import read_cluster
+from flexdriver.admin.explain import Obstacle, look_up, obstacles, title
 from flexdriver.cli.common import cluster_api, json_option, plain, print_json, waiting
-from flexdriver.diagnosis.explain import Obstacle, look_up, obstacles, title
-from flexdriver.diagnosis.picture import take_picture
 from flexdriver.units import format_duration
 
 
@@ -25,11 +25,11 @@ def explain(reference: str, namespace: str | None, as_json: bool) -> None:
     """
     api = cluster_api()
     with waiting("Reading the cluster and the storage"):
-        picture = take_picture(api)
-    subject = look_up(picture, reference, namespace or api.namespace)
-    found = obstacles(picture, subject)
-    if picture.silence:
-        click.echo(f"Warning: the storage was not asked: {plain(picture.silence)}", err=True)
+        cluster = read_cluster(api)
+    subject = look_up(cluster, reference, namespace or api.namespace)
+    found = obstacles(cluster, subject)
+    if cluster.silence:
+        click.echo(f"Warning: the storage was not asked: {plain(cluster.silence)}", err=True)
     if as_json:
         print_json(found)
     elif found:

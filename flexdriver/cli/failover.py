@@ -2,9 +2,9 @@
 
 import click
 
+from flexdriver.admin.clean_up import clean_up
+from flexdriver.admin.failover import Lift, NodeRow, Pause, Resume, ShowStatus, Status
 from flexdriver.cli.common import cluster_api, json_option, perform, plain, print_json, print_table
-from flexdriver.control.failover.clean_up import clean_up
-from flexdriver.control.failover.operations import Lift, NodeRow, Pause, Resume, ShowStatus, Status
 from flexdriver.units import format_duration, parse_duration
 
 

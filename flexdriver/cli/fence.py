@@ -4,8 +4,8 @@ import sys
 
 import click
 
+from flexdriver.admin.failover import Fence, FenceReport
 from flexdriver.cli.common import json_option, perform, plain, print_json
-from flexdriver.control.failover.operations import Fence, FenceReport
 from flexdriver.errors import InputError
 
 _STATES = {

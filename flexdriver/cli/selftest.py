@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from flexdriver._util.logs import log_to_file
 from flexdriver.cli.common import backend_name, json_option, print_json
 from flexdriver.config import load_config
-from flexdriver.logs import log_to_file
-from flexdriver.protocol import FILE_SYSTEMS
+from flexdriver.model import FILE_SYSTEMS
 
 if TYPE_CHECKING:
-    from flexdriver.selftest import Step
+    from flexdriver.flex.selftest import Step
 
 
 @click.command()
@@ -25,7 +25,7 @@ def selftest(fs_type: str, as_json: bool) -> None:
     Example:
       sudo flexdriver selftest
     """
-    from flexdriver.selftest import Selftest
+    from flexdriver.flex.selftest import Selftest
 
     config = load_config()
     backend = config.backend(backend_name())

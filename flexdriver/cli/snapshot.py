@@ -2,8 +2,8 @@
 
 import click
 
+from flexdriver.admin.volumes import CreateSnapshot, DeleteSnapshot, ListSnapshots
 from flexdriver.cli.common import json_option, perform, print_json, print_table
-from flexdriver.operations.volumes import CreateSnapshot, DeleteSnapshot, ListSnapshots
 from flexdriver.units import format_size
 
 

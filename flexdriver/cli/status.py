@@ -2,9 +2,9 @@
 
 import click
 
+from flexdriver.admin.cluster_state import read_cluster
+from flexdriver.admin.status import StatusRow, status_rows
 from flexdriver.cli.common import cluster_api, json_option, plain, print_json, print_table, waiting
-from flexdriver.diagnosis.picture import take_picture
-from flexdriver.diagnosis.status import StatusRow, status_rows
 
 
 @click.command()
@@ -18,9 +18,9 @@ def status(as_json: bool) -> None:
     """
     api = cluster_api()
     with waiting("Reading the cluster and the storage"):
-        picture = take_picture(api)
-    rows = status_rows(picture)
-    errors = [each.error for each in picture.report.drivers.values()] if picture.report else [picture.silence]
+        cluster = read_cluster(api)
+    rows = status_rows(cluster)
+    errors = [each.error for each in cluster.report.drivers.values()] if cluster.report else [cluster.silence]
     for error in filter(None, errors):
         click.echo(f"Warning: holders are unknown: {plain(error)}", err=True)
     if as_json:

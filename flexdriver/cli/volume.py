@@ -2,9 +2,7 @@
 
 import click
 
-from flexdriver.cli.common import json_option, perform, print_json, print_table
-from flexdriver.errors import InputError
-from flexdriver.operations.volumes import (
+from flexdriver.admin.volumes import (
     AdoptVolume,
     CreateVolume,
     DeleteVolume,
@@ -12,6 +10,8 @@ from flexdriver.operations.volumes import (
     ListVolumes,
     VolumeRow,
 )
+from flexdriver.cli.common import json_option, perform, print_json, print_table
+from flexdriver.errors import InputError
 from flexdriver.units import format_size, parse_size
 
 

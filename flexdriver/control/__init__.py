@@ -1,1 +1,1 @@
-"""Policy: the one-writer rule, failover and provisioning."""
+"""The one-writer rule. It knows neither Kubernetes nor a front end, and asks only `ports`."""

@@ -8,12 +8,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from flexdriver._util.redaction import conceal
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
-from flexdriver.control.census import Census
+from flexdriver.control.holder_cache import HolderCache
 from flexdriver.control.host_queue import HostQueue
 from flexdriver.control.in_flight import InFlight
-from flexdriver.control.recorded import RecordedHolders
-from flexdriver.control.site import Change, Request, Site
+from flexdriver.control.ports import Change, Ports, Request
+from flexdriver.control.recorded import RecordedHolders, Storage
 from flexdriver.errors import (
     AbsentError,
     BusyError,
@@ -25,9 +26,8 @@ from flexdriver.errors import (
     UnreachableError,
 )
 from flexdriver.locator import Locator
+from flexdriver.model import VolumeRef
 from flexdriver.notes import VolumeNote
-from flexdriver.protocol import Options
-from flexdriver.redaction import conceal
 
 log = logging.getLogger(__name__)
 
@@ -35,21 +35,20 @@ log = logging.getLogger(__name__)
 class Attacher:
     """Safe to call from many threads. Every method can be killed and repeated."""
 
-    def __init__(self, backend: AnyBackend, site: Site, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, backend: AnyBackend, site: Ports, clock: Callable[[], float] = time.monotonic) -> None:
         self.backend = backend
-        self.site = site
-        self.storage = backend if backend.can_fence else RecordedHolders(backend, site)
-        """Whom to ask about holders."""
-        self.census = Census(self.storage.all_holders, clock)
+        self.ports = self.site = site  # The argument has its name from release 1.0.
+        self.storage: Storage = backend if backend.can_fence else RecordedHolders(backend, site)
+        self.holder_cache = HolderCache(self.storage.all_holders, clock)
         self.in_flight = InFlight(backend, site, clock)
         self._queues: dict[str, HostQueue] = {}
 
-    def attach(self, options: Options, node: str) -> Locator:
-        self.site.check_acting()
+    def attach(self, options: VolumeRef, node: str) -> Locator:
+        self.ports.check_acting()
         volume = self._find_for(options)
         host = self.host(node)
-        with self.site.lock_volume(volume.name), self.site.lock_host(node):
-            self._claim(host)
+        with self.ports.lock_volume(volume.name), self.ports.lock_host(node):
+            self._register(host)
             holders = self.storage.holders(volume)
             _refuse_others(volume, host, holders)
             self.in_flight.check("map", volume.name, node, is_done=bool(holders))
@@ -61,9 +60,9 @@ class Attacher:
                 access = self.storage.access(volume, host)
             if access.chap:
                 conceal(access.chap.password)
-            self._queue(host).protect(access.locator, partial(self.storage.held_by, host))
+            self._queue(host).protect(access.locator, host)
             locator = self._mark(access, volume, host)
-            self.site.hand_over(node, options.pv, Access(locator, access.chap))
+            self.ports.hand_over(node, options.pv, Access(locator, access.chap))
             return locator
 
     def detach(self, pv: str, node: str) -> bool:
@@ -75,7 +74,7 @@ class Attacher:
         return self._take_from(pv, node, even_if_shared=True)
 
     def is_attached(self, name: str, node: str) -> bool:
-        if (claimed := self.census.holder_of(name)) and self.site.claimant(claimed) == node:
+        if (cached := self.holder_cache.holder_of(name)) and self.ports.node_of_host(cached) == node:
             return True
         try:
             holders = self.storage.holders(self.storage.find(name))
@@ -83,46 +82,46 @@ class Attacher:
             self._doubt_absence(name, node)
             return False
         host = self._own_host(node) if holders else None
-        return (host is not None and _among(host, holders)) or bool(self._claimed_by(node, holders))
+        return (host is not None and _among(host, holders)) or bool(self._registered_as(node, holders))
 
     def is_finished(self, name: str, node: str) -> bool:
         """Say whether a holder can log in. One whose map or unmap was broken off still counts as attached."""
         return self._finished_access(self.storage.find(name), self.host(node)) is not None
 
     def host(self, node: str) -> Host:
-        return self.backend.host(self.site.node(node))
+        return self.backend.host(self.ports.node(node))
 
     def clean(self, node: str) -> set[str]:
         """Have a node cut off what it no longer holds. Return the names of what it does hold."""
         host = self.host(node)
-        return self._queue(host).clean(partial(self.storage.held_by, host))
+        return self._queue(host).clean(host)
 
     def _remind(self, node: str) -> None:
-        with suppress(DriverError), self.site.lock_host(node):  # The next map sends its own list.
+        with suppress(DriverError), self.ports.lock_host(node):  # The next map sends its own list.
             if host := self._own_host(node):
-                self._queue(host).announce(partial(self.storage.held_by, host))
+                self._queue(host).announce(host)
 
     def _take_from(self, pv: str, node: str, *, even_if_shared: bool) -> bool:
-        self.site.check_acting()
+        self.ports.check_acting()
         try:
             volume = self.storage.find(pv)
         except AbsentError:
             self._doubt_absence(pv, node)
         else:
-            with self.site.lock_volume(volume.name), self.site.lock_host(node):
-                if not even_if_shared and self.site.has_other_user(node, volume.name, pv):
+            with self.ports.lock_volume(volume.name), self.ports.lock_host(node):
+                if not even_if_shared and self.ports.has_other_user(node, volume.name, pv):
                     return False
                 if self._fence_if_held(volume, node):
                     return True
         # Unmapped by hand, or by a call that was killed before its list: writers there are still stuck.
-        if self.site.may_have_leftovers(node, pv):
-            self.site.later(partial(self._remind, node))
+        if self.ports.may_have_leftovers(node, pv):
+            self.ports.later(partial(self._remind, node))
         return False
 
     def _fence_if_held(self, volume: Volume, node: str) -> bool:
         """Rule 15: afterwards the volume has no holder that could be this machine."""
         holders = self._holders_if_any(volume, node)
-        if not holders and node in self.site.mounted_on(volume.name):  # One answer may be a short list.
+        if not holders and node in self.ports.mounted_on(volume.name):  # One answer may be a short list.
             holders = self._holders_if_any(volume, node)
         host = self._own_host(node) if holders else None
         is_held = host is not None and _among(host, holders)
@@ -131,7 +130,7 @@ class Attacher:
                 self._see_off(self.storage, volume, host)
             holders = self._unmap(volume, host)
         self._refuse_former_host(volume.name, node, holders)
-        if strangers := [each.name for each in holders if not self.site.knows(each, besides=node)]:
+        if strangers := [each.name for each in holders if not self.ports.knows(each, besides=node)]:
             raise RefusedError(
                 f"{volume.name} is mapped to {', '.join(strangers)}, which is no known node and could be "
                 f"{node} under another name; unmap it on the storage"
@@ -140,14 +139,14 @@ class Attacher:
 
     def _doubt_absence(self, name: str, node: str) -> None:
         """Rule 11: "no such volume" is unknown, not unmapped, while the node reports it alive."""
-        if node in self.site.mounted_on(name):
+        if node in self.ports.mounted_on(name):
             host = self._own_host(node)
-            if not (host and self.site.is_off(self.backend, host)):
+            if not (host and self.ports.is_off(self.backend, host)):
                 raise DisputedError(node, [name])
 
-    def _find_for(self, options: Options) -> Volume:
+    def _find_for(self, options: VolumeRef) -> Volume:
         volume = self.storage.find(options.volume)
-        expected, actual = options.given.get("Wwn"), volume.details.get("wwn", volume.id)
+        expected, actual = options.wwn, volume.details.get("wwn", volume.id)
         if expected and expected.lower() != actual.lower():
             raise RefusedError(
                 f"the PV {options.pv} asks for the WWN {expected}, but the volume of that name is {actual}; "
@@ -175,22 +174,22 @@ class Attacher:
         except AbsentError:
             return None
         # Kubernetes detaches after a refused attach too. A clone must not unmap its twin's volume.
-        return host if self.site.claimant(host.id) in (None, node) else None
+        return host if self.ports.node_of_host(host.id) in (None, node) else None
 
-    def _claimed_by(self, node: str, holders: list[Holder]) -> Holder | None:
+    def _registered_as(self, node: str, holders: list[Holder]) -> Holder | None:
         """Return the holder that this node was at its last attach."""
-        return next((holder for holder in holders if self.site.claimant(holder.id) == node), None)
+        return next((holder for holder in holders if self.ports.node_of_host(holder.id) == node), None)
 
-    def _claim(self, host: Host) -> None:
-        """A node's old claim stays while that host holds anything: nothing else ties those maps to it."""
+    def _register(self, host: Host) -> None:
+        """A node's old host stays on record while it holds anything: nothing else ties those maps to it."""
         node = host.node.name
-        if self.site.claimed_host(node) not in (None, host.id):
-            for name, holders in self.census.take().items():
+        if self.ports.host_of_node(node) not in (None, host.id):
+            for name, holders in self.holder_cache.take().items():
                 self._refuse_former_host(name, node, holders)
-        self.site.claim(host)
+        self.ports.register_host(host)
 
     def _refuse_former_host(self, volume: str, node: str, holders: list[Holder]) -> None:
-        if former := self._claimed_by(node, holders):
+        if former := self._registered_as(node, holders):
             raise RefusedError(
                 f"{volume} is still mapped to {former.name}, which was the node {node} until "
                 "its initiator or its machine changed; unmap it on the storage"
@@ -203,9 +202,9 @@ class Attacher:
             return None
 
     def _map(self, volume: Volume, host: Host, resuming: bool) -> None:
-        if not resuming and self.site.note_of(volume).offered_to:
-            self.site.change_note(volume.name, _withdraw_offer)
-        with self._queue(host).mapping(volume.name, partial(self.storage.held_by, host), resuming):
+        if not resuming and self.ports.note_of(volume).offered_to:
+            self.ports.change_note(volume.name, _withdraw_offer)
+        with self._queue(host).mapping(volume.name, host, resuming):
             self._require_same_machine(host)
             holders = self._change("map", volume, host)
         if not resuming and _among(host, holders) and len(holders) > 1:
@@ -217,7 +216,7 @@ class Attacher:
 
     def _require_same_machine(self, host: Host) -> None:
         """Rule 13: an agent that has just taken over the name cannot say that the old host is clean."""
-        was, now = host.node, self.site.node(host.node.name)
+        was, now = host.node, self.ports.node(host.node.name)
         if (was.iqns, was.wwpns, was.provider_id) != (now.iqns, now.wwpns, now.provider_id):
             raise BusyError(f"{was.name} has become another machine, or has a new initiator; try again")
 
@@ -230,7 +229,7 @@ class Attacher:
             raise StillAttachedError(
                 f"{host.name} can still reach {volume.name}: the storage lists it after the unmap"
             )
-        self.site.later(partial(queue.announce, partial(self.storage.held_by, host)))
+        self.ports.later(partial(queue.announce, host))
         return holders
 
     def _change(self, change: Change, volume: Volume, host: Host) -> list[Holder]:
@@ -240,7 +239,7 @@ class Attacher:
         try:
             # After the request is written down, so that of two leaders at least one sees the other's.
             self.in_flight.check(change, volume.name, node)
-            self.site.check_acting()
+            self.ports.check_acting()
         except Exception:
             self.in_flight.end(node, token)
             raise
@@ -257,7 +256,7 @@ class Attacher:
                 raise StillAttachedError(str(error)) from None
             raise
         finally:
-            self.census.void(volume.name)
+            self.holder_cache.void(volume.name)
         self.in_flight.end(node, token)
         return self._holders_if_any(volume, node)
 
@@ -265,7 +264,7 @@ class Attacher:
         try:
             self.storage.unmap(volume, host)
         except MayStillRunError:
-            if not self.site.is_off(self.backend, host):
+            if not self.ports.is_off(self.backend, host):
                 raise
             self.backend.unmap_stopped(volume, host)
 
@@ -286,7 +285,7 @@ class Attacher:
         node = host.node.name
         storage.revoke(volume, host)
         try:
-            if not self.site.is_off(self.backend, host):
+            if not self.ports.is_off(self.backend, host):
                 self.clean(node)
         except (BusyError, DisputedError) as error:
             if not isinstance(error, DisputedError) or volume.name in error.volumes:
@@ -298,11 +297,11 @@ class Attacher:
 
     def _mark(self, access: Access, volume: Volume, host: Host) -> Locator:
         """Tell the node whether it may format. A new volume is unused until it may have been mounted."""
-        note = self.site.note_of(volume)
+        note = self.ports.note_of(volume)
         unused = note.origin == "empty" and note.offered_to in ("", host.id)
         if unused and not note.offered_to:
-            offer = partial(replace, offered_to=host.id, awaits_mount=self.site.watches_mounts)
-            self.site.change_note(volume.name, offer)
+            offer = partial(replace, offered_to=host.id, awaits_mount=self.ports.watches_mounts)
+            self.ports.change_note(volume.name, offer)
         keep = note.origin in ("adopted", "cloned") or volume.name in self.backend.context.adopted
         locator = replace(access.locator, unused=unused and not keep, keep=keep or access.locator.keep)
         if access.chap and not locator.says("chap"):
@@ -311,7 +310,9 @@ class Attacher:
 
     def _queue(self, host: Host) -> HostQueue:
         node = host.node.name
-        return self._queues.setdefault(node, HostQueue(self.site, node, self.backend.reuses_addresses))
+        return self._queues.setdefault(
+            node, HostQueue(self.ports, self.storage, node, self.backend.reuses_addresses)
+        )
 
 
 def _withdraw_offer(note: VolumeNote) -> VolumeNote:

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from flexdriver.control.site import Site
-from flexdriver.errors import BusyError, DisputedError
+from flexdriver.backends.base import Host
+from flexdriver.control.ports import Agents
+from flexdriver.control.recorded import Storage
+from flexdriver.errors import BusyError, DisputedError, describe
 from flexdriver.locator import Locator
-from flexdriver.protocol import describe
 
 _PATIENCE = 240
 
@@ -34,8 +35,9 @@ class HostQueue:
     An unmap never waits for the node, which may be dead.
     """
 
-    def __init__(self, site: Site, node: str, reuses_addresses: bool) -> None:
-        self._site = site
+    def __init__(self, agents: Agents, storage: Storage, node: str, reuses_addresses: bool) -> None:
+        self._agents = agents
+        self._storage = storage
         self._node = node
         self._exclusive = reuses_addresses
         self._changed = threading.Condition()
@@ -46,20 +48,18 @@ class HostQueue:
         self._list_is_due = False
 
     @contextmanager
-    def mapping(
-        self, volume: str, read: Callable[[], dict[str, Locator]], resuming: bool = False
-    ) -> Iterator[None]:
+    def mapping(self, volume: str, host: Host, resuming: bool = False) -> Iterator[None]:
         """Enter once the node has cut off all that it does not hold, this volume included."""
         end = time.monotonic() + _PATIENCE
         with self._changed:
             while True:
                 self._wait(lambda: not (self._exclusive and self._unmaps), end)
-                done = self._join_round(read, end, for_map=True)
+                done = self._join_round(host, end, for_map=True)
                 if self._exclusive and done.unmaps_seen != self._unmaps_seen:
                     continue
                 if resuming or volume not in done.listed:
                     break
-                if self._join_round(read, end, for_map=True).listed >= {volume}:
+                if self._join_round(host, end, for_map=True).listed >= {volume}:
                     raise BusyError(f"the storage still lists {volume} for {self._node}; try again")
             self._maps += 1
         try:
@@ -84,22 +84,22 @@ class HostQueue:
                 self._unmaps_seen += 1
                 self._changed.notify_all()
 
-    def clean(self, read: Callable[[], dict[str, Locator]]) -> set[str]:
+    def clean(self, host: Host) -> set[str]:
         """Return the names in a list that was read from now on, once the node has answered it."""
         end = time.monotonic() + _PATIENCE
         with self._changed:
             self._outwait_round(end)
-            return self._join_round(read, end).listed
+            return self._join_round(host, end).listed
 
-    def protect(self, locator: Locator, read: Callable[[], dict[str, Locator]]) -> None:
+    def protect(self, locator: Locator, host: Host) -> None:
         """Return once no list that was read before this disk's map can still cut it off."""
         with self._changed:
             self._outwait_round(time.monotonic() + _PATIENCE)
-        if self._site.pending_list_omits(self._node, locator):
+        if self._agents.pending_list_omits(self._node, locator):
             with suppress(DisputedError):  # It has been carried out, which is all that matters here.
-                self.clean(read)
+                self.clean(host)
 
-    def announce(self, read: Callable[[], dict[str, Locator]]) -> None:
+    def announce(self, host: Host) -> None:
         """Send a list without waiting for its answer. Calls that pile up share one."""
         with self._changed:
             if self._list_is_due:
@@ -109,16 +109,14 @@ class HostQueue:
                 self._wait(lambda: self._round is None, time.monotonic() + _PATIENCE)
             finally:
                 self._list_is_due = False
-            done = self._run_round(read, answered=False)
+            done = self._run_round(host, answered=False)
         if done.error:
             # The next map sends its own list, so this one is only tidiness.
             log.warning("could not tell %s what it holds: %s", self._node, describe(done.error))
 
-    def _join_round(
-        self, read: Callable[[], dict[str, Locator]], end: float, for_map: bool = False
-    ) -> _Round:
+    def _join_round(self, host: Host, end: float, for_map: bool = False) -> _Round:
         self._wait(lambda: self._round is None or self._round.answered, end)
-        joined = self._round or self._run_round(read, answered=True)
+        joined = self._round or self._run_round(host, answered=True)
         self._wait(lambda: self._round is not joined, end)
         # Rule 11: a device that was kept is in the way only of a map that could land on its address.
         is_harmless = for_map and not self._exclusive and isinstance(joined.error, DisputedError)
@@ -130,18 +128,18 @@ class HostQueue:
         running = self._round
         self._wait(lambda: running is None or self._round is not running, end)
 
-    def _run_round(self, read: Callable[[], dict[str, Locator]], answered: bool) -> _Round:
+    def _run_round(self, host: Host, answered: bool) -> _Round:
         """Called with the lock, which is let go while the storage and the node are asked."""
         self._round = current = _Round(self._unmaps_seen, answered)
 
         def read_list() -> list[Locator]:
-            held = read()
+            held = self._storage.held_by(host)
             current.listed = set(held)
             return list(held.values())
 
         self._changed.release()
         try:
-            (self._site.clean if answered else self._site.announce)(self._node, read_list)
+            (self._agents.clean if answered else self._agents.announce)(self._node, read_list)
         except Exception as error:
             current.error = error
         finally:

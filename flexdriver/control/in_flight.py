@@ -10,14 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from flexdriver.backends.base import AnyBackend
-from flexdriver.control.site import Change, Request, Site
+from flexdriver.control.ports import Change, Journal, Request
 from flexdriver.errors import BusyError, DriverError, RefusedError
 
 
 class InFlight:
-    def __init__(self, backend: AnyBackend, site: Site, clock: Callable[[], float]) -> None:
+    def __init__(self, backend: AnyBackend, journal: Journal, clock: Callable[[], float]) -> None:
         self._backend = backend
-        self._site = site
+        self._journal = journal
         self._clock = clock
         self._lock = threading.Lock()
         self._own: set[str] = set()
@@ -26,14 +26,14 @@ class InFlight:
         """A read that began before their end may still list them."""
         self._settled_at: dict[str, float] = {}
         self._lost_maps: dict[str, str] = {}
-        """The node, by volume. The site may not show yet what this process has just lost."""
+        """The node, by volume. The journal may not show yet what this process has just lost."""
 
     def begin(self, request: Request, node: str) -> str:
         token = os.urandom(6).hex()
         if self._backend.settle_time:
             self._own.add(token)
             try:
-                self._site.save_request(node, token, request)
+                self._journal.save_request(node, token, request)
             except DriverError:
                 self._own.discard(token)
                 raise
@@ -45,7 +45,7 @@ class InFlight:
             self._ended.append(token)
             self._own.discard(token)
             with suppress(DriverError):  # Then it settles like one that was lost.
-                self._site.save_request(node, token, None)
+                self._journal.save_request(node, token, None)
 
     def lose(self, request: Request, node: str, token: str) -> None:
         with self._lock:
@@ -65,7 +65,7 @@ class InFlight:
 
     def _check_maps_elsewhere(self, same: Request, node: str) -> None:
         lost_here = self._lost_maps.get(same.volume, node)
-        for other in {lost_here, *self._site.nodes_with(same)} - {node}:
+        for other in {lost_here, *self._journal.nodes_with(same)} - {node}:
             with suppress(RefusedError):  # A record goes only long after its node.
                 for request, left in self.unsettled(other):
                     if request == same:
@@ -75,7 +75,7 @@ class InFlight:
         """Return a node's lost requests, each with the seconds that it has left. Forget the rest."""
         if not self._backend.settle_time:
             return []
-        requests, found = self._site.requests(node), []
+        requests, found = self._journal.requests(node), []
         for token in requests.keys() - self._own - set(self._ended):
             with self._lock:
                 now = self._clock()
@@ -83,7 +83,7 @@ class InFlight:
             if left > 0:
                 found.append((requests[token], left))
             else:
-                self._site.save_request(node, token, None)
+                self._journal.save_request(node, token, None)
         return found
 
 

@@ -8,7 +8,7 @@ with the node.
 from msgspec.structs import replace
 
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
-from flexdriver.control.site import Site
+from flexdriver.control.ports import Ports
 from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.locator import Locator
 from flexdriver.notes import VolumeNote
@@ -17,29 +17,29 @@ from flexdriver.notes import VolumeNote
 class RecordedHolders:
     """Has the methods of a backend that the one-writer rule uses."""
 
-    def __init__(self, backend: AnyBackend, site: Site) -> None:
+    def __init__(self, backend: AnyBackend, ports: Ports) -> None:
         self._backend = backend
-        self._site = site
+        self._ports = ports
         self._maps = not backend.admits_any_host
 
     def find(self, name: str) -> Volume:
-        note = None if self._maps else self._site.note(name)
+        note = None if self._maps else self._ports.note(name)
         if note and note.locator:
             return Volume(name, note.id, Locator.parse(note.locator).size, details=note.details)
         return self._backend.find(name)
 
     def holders(self, volume: Volume) -> list[Holder]:
         mapped = self._backend.holders(volume) if self._maps else []
-        return self._with_recorded(mapped, self._site.note_of(volume))
+        return self._with_recorded(mapped, self._ports.note_of(volume))
 
     def all_holders(self) -> dict[str, list[Holder]]:
         holders = self._backend.all_holders() if self._maps else {}
-        for note in self._site.notes():
+        for note in self._ports.notes():
             holders[note.volume] = self._with_recorded(holders.get(note.volume, []), note)
         return holders
 
     def held_by(self, host: Host) -> dict[str, Locator]:
-        notes = [note for note in self._site.notes() if note.holder == host.node.name]
+        notes = [note for note in self._ports.notes() if note.holder == host.node.name]
         if self._maps:
             held = self._backend.held_by(host)
         else:
@@ -48,7 +48,7 @@ class RecordedHolders:
         return {name: locator for name, locator in held.items() if name not in leaving}
 
     def map(self, volume: Volume, host: Host) -> None:
-        locator = "" if self._maps else self._site.note_of(volume).locator or self._learn(volume, host)
+        locator = "" if self._maps else self._ports.note_of(volume).locator or self._learn(volume, host)
 
         def take(note: VolumeNote) -> VolumeNote:
             if note.holder not in ("", host.node.name):
@@ -56,7 +56,7 @@ class RecordedHolders:
             held = self._held_by(host.node.name, note)
             return replace(held, id=volume.id, releasing=False, locator=locator, details=volume.details)
 
-        self._site.change_note(volume.name, take)
+        self._ports.change_note(volume.name, take)
         if self._maps:
             self._backend.map(volume, host)
 
@@ -65,22 +65,22 @@ class RecordedHolders:
         if note.holder != host.node.name or note.releasing:
             raise BusyError(f"the attachment of {volume.name} to {host.node.name} is unfinished")
         if not self._maps:
-            access = Access(Locator.parse(note.locator), self._site.kept_login(volume.name))
+            access = Access(Locator.parse(note.locator), self._ports.kept_login(volume.name))
         elif any(holder.id == host.id for holder in self._backend.holders(volume)):
             access = self._backend.access(volume, host)
         else:
             raise BusyError(f"the storage has not mapped {volume.name} to {host.node.name} yet")
         parameters = [pair for pair in access.locator.parameters if pair[0] != "ask"]
-        if self._site.has_agents:
+        if self._ports.has_agents:
             parameters.append(("ask", "1"))
-        if self._site.machine_key(host.node.name):
+        if self._ports.machine_key(host.node.name):
             parameters.append(("generation", str(note.generation)))
         return replace(access, locator=replace(access.locator, parameters=tuple(parameters)))
 
     def revoke(self, volume: Volume, host: Host) -> None:
         """Refuse the host's logins and leave the volume out of its lists. It is still the holder."""
         node = host.node.name
-        self._site.change_note(
+        self._ports.change_note(
             volume.name,
             lambda note: (
                 replace(self._held_by(node, note), id=volume.id, releasing=True)
@@ -94,38 +94,38 @@ class RecordedHolders:
             self._backend.unmap(volume, host)
         node = host.node.name
 
-        def release(note: VolumeNote) -> VolumeNote:
+        def free(note: VolumeNote) -> VolumeNote:
             # Past what the node last reported, which stays in its record for as long as it is dead.
-            generation = max(note.generation, self._site.mounted_on(volume.name).get(node, 0)) + 1
+            generation = max(note.generation, self._ports.mounted_on(volume.name).get(node, 0)) + 1
             freed = replace(note, holder="", machine=(), releasing=False) if note.holder == node else note
             return replace(freed, generation=generation)
 
-        self._site.change_note(volume.name, release)
+        self._ports.change_note(volume.name, free)
 
     def refuse_namesake(self, volume: Volume, node: str) -> VolumeNote:
         """Rule 13: only the machine that took a volume speaks for it, not one that has inherited its name."""
-        note = self._site.note_of(volume)
-        if note.is_held_by_namesake(node, self._site.machine_key(node)):
+        note = self._ports.note_of(volume)
+        if note.is_held_by_namesake(node, self._ports.machine_key(node)):
             raise RefusedError("; ".join(note.namesake_complaint()))
         return note
 
     def _held_by(self, node: str, note: VolumeNote) -> VolumeNote:
-        reported = self._site.mounted_on(note.volume).get(node, 0)
+        reported = self._ports.mounted_on(note.volume).get(node, 0)
         if note.holder == node:
             return replace(note, generation=max(note.generation, reported))
-        key = self._site.machine_key(node)
+        key = self._ports.machine_key(node)
         generation = max(note.generation + 1, reported)
         return replace(note, holder=node, machine=(node, key) if key else (), generation=generation)
 
     def _learn(self, volume: Volume, host: Host) -> str:
         access = self._backend.access(volume, host)
         if access.chap:
-            self._site.keep_login(volume.name, access.chap)
+            self._ports.keep_login(volume.name, access.chap)
         return str(access.locator)
 
     def _with_recorded(self, mapped: list[Holder], note: VolumeNote) -> list[Holder]:
         """A note restored from a backup may have forgotten a holder, so the nodes' reports count too."""
-        reports = self._site.mounted_on(note.volume)
+        reports = self._ports.mounted_on(note.volume)
         nodes = {note.holder, *(node for node in reports if note.overlooks(reports[node]))} - {""}
         recorded = {self._host_id(node): node for node in sorted(nodes)}
         others = (holder for holder in mapped if holder.id not in recorded)
@@ -133,6 +133,10 @@ class RecordedHolders:
 
     def _host_id(self, node: str) -> str:
         try:
-            return self._backend.host(self._site.node(node)).id
+            return self._backend.host(self._ports.node(node)).id
         except AbsentError:
             return node  # Still a holder, though nothing else is known of it.
+
+
+Storage = AnyBackend | RecordedHolders
+"""Whom to ask about holders."""

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from flexdriver._util.names import check_name
 from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
 from flexdriver.errors import AbsentError, DisputedError, InputError, RefusedError
-from flexdriver.names import check_name
 from flexdriver.notes import Origin, VolumeNote
 from flexdriver.units import format_size
 
@@ -16,34 +16,34 @@ class Volumes:
     def __init__(self, attacher: Attacher) -> None:
         self._attacher = attacher
         self._backend = attacher.backend
-        self._site = attacher.site
+        self._ports = attacher.ports
 
     def create(self, new: NewVolume, for_claim: str = "") -> Volume:
         check_name(new.name, "volume")
         self._backend.check_parameters(new.parameters)
         if new.source and new.size < new.source.size:
             raise InputError(f"a copy of {new.source.name} needs at least {format_size(new.source.size)}")
-        with self._site.lock_volume(new.name):
-            self._site.check_acting()
+        with self._ports.lock_volume(new.name):
+            self._ports.check_acting()
             existing = self._existing(new.name)
-            earlier = self._site.note(new.name)
+            earlier = self._ports.note(new.name)
             # The storage may only be hiding the volume that the note is about, with all its data.
             in_doubt = existing is None and earlier is not None and bool(earlier.id) and not new.source
             if existing is None and not in_doubt:
                 # Noted first: afterwards nothing would tell a new volume from one that has been used.
                 self._note(new.name, self._origin(new), for_claim)
-            elif existing and new.source and self._site.note_of(existing).origin != "cloned":
+            elif existing and new.source and self._ports.note_of(existing).origin != "cloned":
                 raise RefusedError(f"the volume {new.name} exists already, and is not a copy")
             try:
                 volume = self._backend.create(new)
             except (InputError, RefusedError):
                 if not (existing or in_doubt or for_claim) and self._existing(new.name) is None:
-                    self._site.forget(new.name)
+                    self._ports.forget(new.name)
                 raise
             if in_doubt and earlier and earlier.id != volume.id:
                 self._note(new.name, self._origin(new), for_claim)
-            if (note := self._site.note(new.name)) and not note.id:
-                self._site.change_note(new.name, lambda note: replace(note, id=volume.id))
+            if (note := self._ports.note(new.name)) and not note.id:
+                self._ports.change_note(new.name, lambda note: replace(note, id=volume.id))
         if volume.size < new.size:
             raise RefusedError(
                 f"the volume {new.name} exists already, with {format_size(volume.size)}; "
@@ -52,21 +52,21 @@ class Volumes:
         return volume
 
     def adopt(self, reference: str, name: str) -> Volume:
-        with self._site.lock_volume(check_name(name, "volume")):
-            self._site.check_acting()
+        with self._ports.lock_volume(check_name(name, "volume")):
+            self._ports.check_acting()
             if self._existing(name) is None:
                 self._note(name, "adopted")
             volume = self._backend.adopt(reference, name)
-            self._site.change_note(name, lambda note: replace(note, id=volume.id, origin="adopted"))
+            self._ports.change_note(name, lambda note: replace(note, id=volume.id, origin="adopted"))
             return volume
 
     def delete(self, name: str) -> bool:
         """Return False if it was already gone."""
-        with self._site.lock_volume(check_name(name, "volume")):
+        with self._ports.lock_volume(check_name(name, "volume")):
             volume = self._existing(name)
-            self._site.check_acting()
+            self._ports.check_acting()
             if volume is None:
-                if (note := self._site.note(name)) and note.holder:  # Nothing else says who writes to it.
+                if (note := self._ports.note(name)) and note.holder:  # Nothing else says who writes to it.
                     raise DisputedError(note.holder, [name])
                 self._backend.abandon(name)
             else:
@@ -76,23 +76,23 @@ class Volumes:
                             f"the volume {name} is attached to {holders[0].name}; detach it first"
                         )
                     self._backend.delete(volume)
-            self._site.forget(name)
+            self._ports.forget(name)
             return volume is not None
 
     def grow(self, name: str, size: int) -> Volume:
         """Make it at least size bytes."""
         # Not the volume's own lock: growing may take minutes, and a fence must not wait for it.
-        with self._site.lock_volume(f"{check_name(name, 'volume')}+growth"):
+        with self._ports.lock_volume(f"{check_name(name, 'volume')}+growth"):
             volume = self._backend.find(name)
             if volume.size >= size:
                 return volume
-            self._site.check_acting()
+            self._ports.check_acting()
             return self._backend.grow(volume, size)
 
     def create_snapshot(self, volume: str, name: str) -> Snapshot:
         source = self._backend.find(check_name(volume, "volume"))
-        with self._site.lock_volume(f"{check_name(name, 'snapshot')}+snapshot"):
-            self._site.check_acting()
+        with self._ports.lock_volume(f"{check_name(name, 'snapshot')}+snapshot"):
+            self._ports.check_acting()
             snapshot = self._backend.create_snapshot(source, name)
         if snapshot.volume != source.name:
             raise RefusedError(
@@ -104,7 +104,7 @@ class Volumes:
         """Return False if it was already gone."""
         snapshot = self._snapshot(name)
         if snapshot:
-            self._site.check_acting()
+            self._ports.check_acting()
             self._backend.delete_snapshot(snapshot)
         return snapshot is not None
 
@@ -141,6 +141,6 @@ class Volumes:
         return "" if self._backend.zeroes_new_volumes else "empty"
 
     def _note(self, name: str, origin: Origin, for_claim: str = "") -> None:
-        self._site.change_note(
-            name, lambda _: VolumeNote(self._site.backend, name, origin=origin, for_claim=for_claim)
+        self._ports.change_note(
+            name, lambda _: VolumeNote(self._ports.backend, name, origin=origin, for_claim=for_claim)
         )

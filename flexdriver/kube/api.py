@@ -15,6 +15,7 @@ import httpx2
 import msgspec
 from msgspec import Raw, Struct
 from socksio import SOCKSError
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_random
 
 from flexdriver.errors import (
     AbsentError,
@@ -59,6 +60,13 @@ class UnreadableError(UnreachableError):
 
 
 PassOver = Callable[[UnreadableError], None]
+
+compare_and_swap = retry(
+    retry=retry_if_exception_type(ConflictError),
+    stop=stop_after_attempt(20),
+    wait=wait_random(0, 0.05),
+    reraise=True,
+)
 
 
 class _Meta(Struct):

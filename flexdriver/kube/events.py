@@ -1,17 +1,20 @@
 """Events, sent in the background so that a slow API server delays no fence."""
 
+import itertools
 import logging
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 
+from flexdriver._util.names import shorten
+from flexdriver._util.redaction import redact
 from flexdriver.errors import DriverError
 from flexdriver.kube.api import Api
 from flexdriver.kube.objects import Event, Object
-from flexdriver.names import shorten
-from flexdriver.redaction import redact
+from flexdriver.kube.workqueue import WorkQueue
 
 _REPEAT_AFTER = 600
 _MAX_MESSAGE = 1000
@@ -23,7 +26,9 @@ class Events:
     def __init__(self, api: Api, node: str) -> None:
         self._api = api
         self._node = node
-        self._sender = ThreadPoolExecutor(2, "events")
+        self._sender = WorkQueue("event", self._send_next, workers=2)
+        self._unsent: dict[str, Callable[[], None]] = {}
+        self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._said: dict[tuple[str, str, str], float] = {}
 
@@ -44,8 +49,15 @@ class Events:
             self._said[key] = now
         severity = logging.INFO if level == "Normal" else logging.WARNING
         log.log(severity, "%s %s: %s: %s", type(subject).__name__, subject.key, reason, message)
+        name = f"{next(self._numbers):020}"
+        self._unsent[name] = partial(self._send, level, subject, key, datetime.now(UTC))
+        self._sender.add(name)
         with suppress(RuntimeError):  # With no thread to be had, it stays queued for the next one.
-            self._sender.submit(self._send, level, subject, key, datetime.now(UTC))
+            self._sender.start()
+
+    def _send_next(self, name: str) -> None:
+        if send := self._unsent.pop(name, None):
+            send()
 
     def _send(self, level: str, subject: Object, key: tuple[str, str, str], when: datetime) -> None:
         meta, (_, reason, message) = subject.metadata, key

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, field
 
+from flexdriver.model import VolumeRef
+
 PREFIX = "flexdriver.io/"
 
 
@@ -215,6 +217,11 @@ class PersistentVolume(Object, frozen=True):
     def volume(self) -> str:
         """The name of its volume on the storage."""
         return (self.spec.flex_volume and self.spec.flex_volume.options.get("volume")) or self.name
+
+    @property
+    def ref(self) -> VolumeRef:
+        options = self.spec.flex_volume.options if self.spec.flex_volume else {}
+        return VolumeRef(self.name, self.volume, wwn=options.get("Wwn", ""))
 
     @property
     def attachment(self) -> str:

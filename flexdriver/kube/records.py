@@ -7,7 +7,6 @@ from msgspec import ValidationError, convert, field
 from flexdriver.errors import DriverError
 from flexdriver.kube.objects import Object, Part
 from flexdriver.notes import VolumeNote
-from flexdriver.notes import volume_record_name as volume_record_name
 
 API = "flexdriver.io/v1"
 

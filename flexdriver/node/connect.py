@@ -3,36 +3,19 @@
 import logging
 from pathlib import Path
 
-from flexdriver.config import Config
 from flexdriver.errors import BusyError, InputError, RefusedError
 from flexdriver.locator import Chap, Locator
-from flexdriver.node import mountinfo, mounts
+from flexdriver.model import MountSpec
 from flexdriver.node.latest import latest_locator
+from flexdriver.node.linux import mountinfo, mounts
 from flexdriver.node.state import StateFile, VolumeState
-from flexdriver.node.transport import Transport, transport_for
-from flexdriver.protocol import Options
+from flexdriver.node.transport import Transport
 
 log = logging.getLogger(__name__)
 
 
-def given_locator(config: Config, device: str) -> Locator | None:
-    """Return the locator in a DEVICE argument.
-
-    kubelet passes one only at first. Later it passes the path that we returned, and after a reboot nothing.
-    """
-    if not device or device.startswith("/"):
-        return None
-    locator = Locator.parse(device)
-    transport_for(locator, config.state_dir)  # Refuses a wrong locator before anything has changed.
-    if config.cluster and locator.transport == "loop":
-        from flexdriver.node.loop import require_own
-
-        require_own(locator)
-    return locator
-
-
-def connect(file: StateFile, options: Options, locator: Locator | None) -> tuple[VolumeState, Path]:
-    state = _state_for(file, options, latest_locator(file.state_dir, file.backend, options.pv, locator))
+def connect_device(file: StateFile, spec: MountSpec, locator: Locator | None) -> tuple[VolumeState, Path]:
+    state = _state_for(file, spec, latest_locator(file.state_dir, file.backend, spec.pv, locator))
     transport = file.transport(state)
     # Saved first: a sweep must find whatever the login brings, even one that comes just after the permission.
     state = file.write(state, phase="connected")
@@ -71,8 +54,8 @@ def clear_dead_mounts(path: Path, device: Path, ours: set[int]) -> mountinfo.Mou
     return None
 
 
-def _state_for(file: StateFile, options: Options, locator: Locator | None) -> VolumeState:
-    pv, saved = options.pv, file.read()
+def _state_for(file: StateFile, spec: MountSpec, locator: Locator | None) -> VolumeState:
+    pv, saved = spec.pv, file.read()
     if not locator:
         if not saved or saved.phase == "cut":
             raise InputError(
@@ -81,13 +64,13 @@ def _state_for(file: StateFile, options: Options, locator: Locator | None) -> Vo
             )
         return saved
     if not saved:
-        return VolumeState(pv=pv, volume=options.volume, locator=str(locator))
+        return VolumeState(pv=pv, volume=spec.volume, locator=str(locator))
     same_disk = Locator.parse(saved.locator).disk == locator.disk
     if saved.phase == "cut" or not same_disk:
         _retire(file, saved)
     return VolumeState(
         pv=pv,
-        volume=options.volume,
+        volume=spec.volume,
         locator=str(locator),
         staging=saved.staging,
         formatting=same_disk and saved.formatting and saved.phase != "cut",

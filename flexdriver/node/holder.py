@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from flexdriver._util.files import socket_address
 from flexdriver.errors import RefusedError, UnreachableError
-from flexdriver.files import socket_address
 
 ANSWER_SECONDS = 30
 MAX_LINE = 16 * 1024

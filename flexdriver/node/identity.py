@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from flexdriver.node.fc import port_names as wwpns
-from flexdriver.node.iscsi import initiator_names as iqns
+from flexdriver.node.transports.fc import port_names as wwpns
+from flexdriver.node.transports.iscsi import initiator_names as iqns
 
 __all__ = ["boot_id", "iqns", "wwpns"]
 

@@ -7,10 +7,10 @@ waits, kubelet keeps passing the old one, whose LUN leads nowhere or to another 
 from collections.abc import Mapping
 from pathlib import Path
 
+from flexdriver._util.files import file_for, write_atomically
+from flexdriver._util.names import check_name
 from flexdriver.errors import DriverError, InputError
-from flexdriver.files import file_for, write_atomically
 from flexdriver.locator import Locator
-from flexdriver.names import check_name
 
 
 def save_locators(state_dir: Path, backend: str, by_pv: Mapping[str, str]) -> None:

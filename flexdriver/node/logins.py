@@ -5,12 +5,12 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from flexdriver.deadline import attempts
+from flexdriver._util.deadline import attempts
+from flexdriver._util.files import locked, write_atomically
+from flexdriver._util.names import digest
+from flexdriver._util.redaction import conceal
 from flexdriver.errors import BusyError
-from flexdriver.files import locked, write_atomically
 from flexdriver.locator import Chap, Locator
-from flexdriver.names import digest
-from flexdriver.redaction import conceal
 
 WAIT_SECONDS = 10
 

@@ -6,47 +6,47 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from flexdriver.errors import BusyError, DriverError, RefusedError
+from flexdriver.errors import BusyError, DriverError, RefusedError, describe
 from flexdriver.locator import Locator
-from flexdriver.node import ext4, filesystem, fs_options, mountinfo, mounts, probe
+from flexdriver.model import MountSpec
 from flexdriver.node.connect import clear_dead_mounts
-from flexdriver.node.mountinfo import Mount
+from flexdriver.node.fs import ext4, filesystem, probe
+from flexdriver.node.fs.options import forces_read_only
+from flexdriver.node.linux import mountinfo, mounts
+from flexdriver.node.linux.mountinfo import Mount
 from flexdriver.node.state import StateFile, VolumeState
-from flexdriver.protocol import Options, describe
 
 _UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EPERM)
 
 log = logging.getLogger(__name__)
 
 
-def wants_read_only(options: Options) -> bool:
-    return options.read_only or fs_options.forces_read_only(options)
+def wants_read_only(spec: MountSpec) -> bool:
+    return spec.read_only or forces_read_only(spec)
 
 
-def stage(file: StateFile, state: VolumeState, device: Path, path: Path, options: Options) -> None:
+def stage(file: StateFile, state: VolumeState, device: Path, path: Path, spec: MountSpec) -> None:
     """Mount a verified device at path, formatting or checking it first."""
     ours = file.transport(state).device_numbers()
     if state.staging not in ("", str(path)) and _mounted_at_staging(state, {device.stat().st_rdev}):
         raise RefusedError(f"{state.pv} is already staged at {state.staging}; use mount for a second path")
     staged = clear_dead_mounts(path, device, ours)
-    read_only = wants_read_only(options)
+    read_only = wants_read_only(spec)
     if staged and staged.read_only and not read_only and not mountinfo.mounts_of(ours, besides=path):
         # No reader has it, so it can have all of a first writer's checks.
         mounts.unmount(path)
         staged = None
     if staged:
-        filesystem.require_type(device, staged.fs_type, options.fs_type)
+        filesystem.require_type(device, staged.fs_type, spec.fs_type)
     elif found := probe.mounted_type(device):
         # A container still has it: join that mount, which must be neither checked nor formatted.
-        filesystem.require_type(device, found, options.fs_type)
+        filesystem.require_type(device, found, spec.fs_type)
     else:
-        state = _prepare(file, state, device, path, options)
+        state = _prepare(file, state, device, path, spec)
     just_made = state.formatting
     file.write(state, staging=str(path), formatting=False, used=True)
     if not staged:
-        staged = mounts.mount_file_system(
-            device, path, options.fs_type, options.mount_options, read_only=read_only
-        )
+        staged = mounts.mount_file_system(device, path, spec.fs_type, spec.mount_options, read_only=read_only)
     if mounts.has_failed(staged):
         mounts.unmount_dead(staged)
         raise BusyError(f"the file system of {state.pv} has failed; delete the pods that still use it")
@@ -56,15 +56,15 @@ def stage(file: StateFile, state: VolumeState, device: Path, path: Path, options
         file.write(file.read() or state, restage=False)
 
 
-def _prepare(file: StateFile, state: VolumeState, device: Path, path: Path, options: Options) -> VolumeState:
-    probe.wait_until_unclaimed(device)
-    if not wants_read_only(options):
+def _prepare(file: StateFile, state: VolumeState, device: Path, path: Path, spec: MountSpec) -> VolumeState:
+    probe.wait_until_free(device)
+    if not wants_read_only(spec):
         probe.require_writable(device)
     locator = Locator.parse(state.locator)
     unused = locator.unused and not state.used
-    if not filesystem.is_empty(device, options.fs_type, locator, unused=unused, unfinished=state.formatting):
+    if not filesystem.is_empty(device, spec.fs_type, locator, unused=unused, unfinished=state.formatting):
         # xfs makes its own checks as it mounts.
-        if options.fs_type == "ext4" and not wants_read_only(options):
+        if spec.fs_type == "ext4" and not wants_read_only(spec):
             ext4.check(device, path)
         return state
     if locator.keep:
@@ -72,12 +72,12 @@ def _prepare(file: StateFile, state: VolumeState, device: Path, path: Path, opti
             f"{state.pv} has no file system, and an adopted or cloned volume is never formatted; "
             "check that it is the right volume, or run mkfs by hand"
         )
-    if wants_read_only(options):
+    if wants_read_only(spec):
         raise RefusedError(
             f"{state.pv} has no file system, and a read-only claim cannot make one; mount it read-write once"
         )
     state = file.write(state, formatting=True)
-    filesystem.make(device, options, locator)
+    filesystem.make(device, spec, locator)
     return state
 
 
@@ -100,7 +100,7 @@ def admit_writer(device: Path, staged: Mount) -> Mount:
 
 
 def expect_restaging(file: StateFile) -> None:
-    """Note a dead staging mount before it is removed. kubelet takes it for alive and sends no mountdevice."""
+    """Note a dead staging mount before it is removed. kubelet takes it for alive and does not stage again."""
     state = file.read()
     staged = mountinfo.mount_at(Path(state.staging)) if state and state.staging else None
     if state and staged and (state.phase == "cut" or mounts.has_failed(staged)):
@@ -137,7 +137,7 @@ def unstage(file: StateFile, state: VolumeState) -> None:
     if users := mountinfo.mounts_of(ours, besides=path):
         raise BusyError(f"{state.pv} is still mounted at {users[0].path}; unmount that first")
     flush_and_unmount(path)
-    release(file, state)
+    disconnect(file, state)
 
 
 def flush_and_unmount(path: Path) -> None:
@@ -146,7 +146,7 @@ def flush_and_unmount(path: Path) -> None:
         mounts.unmount(path)
 
 
-def release(file: StateFile, state: VolumeState) -> None:
+def disconnect(file: StateFile, state: VolumeState) -> None:
     """Remove an unmounted volume's devices. Its locator stays until a sweep: kubelet may not resend it."""
     with despite_unwritable_state(state.pv):
         file.transport(state).release()

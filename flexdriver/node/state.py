@@ -8,8 +8,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from flexdriver._util.files import file_for, locked, sync_folder, write_atomically
 from flexdriver.errors import DriverError
-from flexdriver.files import file_for, locked, sync_folder, write_atomically
 from flexdriver.locator import Locator
 from flexdriver.node.transport import Transport, transport_for
 
@@ -32,7 +32,7 @@ class VolumeState(Struct, frozen=True, kw_only=True):
     used: bool = False
     """It has been mounted, whatever its locator says."""
     restage: bool = False
-    """The driver removed the staging mount, which kubelet still counts on, so `mount` makes it again."""
+    """The driver removed the staging mount, which kubelet still counts on, so `publish` makes it again."""
 
 
 class StateFile:

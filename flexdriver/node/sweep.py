@@ -2,20 +2,21 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from flexdriver._util.threads import on_each
 from flexdriver.config import Config
-from flexdriver.errors import BusyError, DriverError
+from flexdriver.errors import BusyError, DriverError, describe
 from flexdriver.locator import Locator
-from flexdriver.node import logins, mountinfo, mounts, probe, ubiquity
+from flexdriver.node import logins, ubiquity
+from flexdriver.node.fs import probe
+from flexdriver.node.linux import mountinfo, mounts
 from flexdriver.node.state import StateFile, VolumeState, state_files
 from flexdriver.node.transport import Transport
-from flexdriver.protocol import describe
 
 LOCK_SECONDS = 45
 
@@ -48,14 +49,7 @@ def sweep(
         except Exception as error:
             failures.append(f"{file.path.stem}: {describe(error)}")
 
-    threads = [
-        threading.Thread(target=sweep_one, args=(file,), daemon=True)
-        for file in state_files(state_dir, backend)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    on_each(sweep_one, state_files(state_dir, backend))
     try:
         ubiquity.sweep(state_dir, backend, listed, config)
     except Exception as error:

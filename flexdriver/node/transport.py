@@ -16,19 +16,11 @@ node must ask who the holder is before each login).
 
 from abc import ABC, abstractmethod
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from flexdriver.errors import InputError
 from flexdriver.locator import Chap, Locator
-
-_TRANSPORTS = {
-    "loop": "LoopTransport",
-    "iscsi": "IscsiTransport",
-    "fc": "FcTransport",
-    "virtio": "VirtioTransport",
-    "ebs": "EbsTransport",
-    "azure": "AzureTransport",
-}
 
 
 class Transport(ABC):
@@ -74,6 +66,9 @@ class Transport(ABC):
     def grow(self, size: int) -> None:
         """Return once the device that is mounted has at least size bytes."""
 
+    def require_own(self) -> None:  # noqa: B027 - a real machine sees only what is mapped to it
+        """In a cluster, raise if the locator was made for another node."""
+
     def lacks_paths(self) -> bool:
         """Say, cheaply, whether restore_paths has anything to do."""
         return False
@@ -83,9 +78,11 @@ class Transport(ABC):
 
 
 def transport_for(locator: Locator, state_dir: Path) -> Transport:
-    if locator.transport not in _TRANSPORTS:
-        raise InputError(f"this driver has no transport {locator.transport!r}; upgrade it on this node")
-    kind: type[Transport] = getattr(
-        import_module(f"flexdriver.node.{locator.transport}"), _TRANSPORTS[locator.transport]
+    """A scheme's transport is `TRANSPORT` in the module of that name in `transports`."""
+    name = f"flexdriver.node.transports.{locator.transport}"
+    kind: type[Transport] | None = (
+        getattr(import_module(name), "TRANSPORT", None) if find_spec(name) else None
     )
+    if kind is None:
+        raise InputError(f"this driver has no transport {locator.transport!r}; upgrade it on this node")
     return kind(locator, state_dir)

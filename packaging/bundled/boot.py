@@ -48,7 +48,7 @@ def run_node_call(arguments: list[str]) -> None:
     import msgspec  # noqa: F401
 
     del sys.modules["typing_extensions"]
-    from flexdriver import callouts
+    from flexdriver.flex import callouts
 
     # The reply and the log are written by then; freeing every object is left to the kernel.
     os._exit(callouts.main(arguments))

@@ -6,8 +6,9 @@ import math
 from contextlib import contextmanager
 from functools import partial
 
-from flexdriver.backends import http, ibm_svc_api
+from flexdriver.backends import http
 from flexdriver.backends.base import NewVolume, Node
+from flexdriver.backends.ibm_svc import api as ibm_svc_api
 from flexdriver.control.attacher import Attacher
 from flexdriver.units import GIB, MIB
 from tests.backends.conformance import KnownNodes, Rig, make_backend

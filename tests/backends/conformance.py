@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from flexdriver.admin.standalone import Standalone
 from flexdriver.backends import open_backend
 from flexdriver.backends.base import Backend, NewVolume, Node, Volume
 from flexdriver.config import Config
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.by_hand import ByHand
 from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnsupportedError
+from flexdriver.flex.protocol import Options
 from flexdriver.locator import Locator
-from flexdriver.protocol import Options
 from flexdriver.units import GIB
 
 
@@ -60,7 +60,7 @@ class Rig:
     """The API has no filters, so that only the number of requests can stay the same in a crowd."""
 
 
-class KnownNodes(ByHand):
+class KnownNodes(Standalone):
     """By hand, but with what a cluster would know of the nodes, and with no node to clean."""
 
     def __init__(self, backend, *nodes):

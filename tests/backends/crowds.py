@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 
+from flexdriver._util.names import digest
 from flexdriver.backends.base import Node
-from flexdriver.backends.cinder_api import ATTACHMENT, INSTALLATION, NAME, SERVER
+from flexdriver.backends.cinder.api import ATTACHMENT, INSTALLATION, NAME, SERVER
 from flexdriver.backends.cloud import INSTALLATION_TAG, NAME_TAG
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.site import VolumeNote
 from flexdriver.locator import Locator
-from flexdriver.names import digest
+from flexdriver.notes import VolumeNote
 from flexdriver.units import GIB
 from tests.backends import arrays
 from tests.backends.conformance import KnownNodes, make_backend
@@ -34,7 +34,7 @@ class Records(KnownNodes):
         super().__init__(backend, *crowd.nodes)
         self._crowd = crowd
 
-    def claimant(self, host_id):
+    def node_of_host(self, host_id):
         return self._crowd.claims.get(host_id)
 
     def announce(self, node, read):

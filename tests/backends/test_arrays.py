@@ -10,12 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flexdriver.backends.array_luns import portal
-from flexdriver.backends.array_names import Disk, Names
+from flexdriver.backends.arrays.luns import portal
+from flexdriver.backends.arrays.names import Disk, Names
 from flexdriver.backends.base import Context
 from flexdriver.backends.http import RejectedError
-from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnreachableError
-from flexdriver.protocol import describe
+from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnreachableError, describe
 from flexdriver.units import GIB
 from tests.backends.arrays import CHAP, STAND_INS, A, B, Bench, hurry
 from tests.backends.conformance import Conformance, options

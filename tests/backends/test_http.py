@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from flexdriver._util.redaction import redact
 from flexdriver.backends import http
 from flexdriver.backends.base import Context
 from flexdriver.backends.http import Http, HttpSettings, Login, RateLimit, RejectedError, Token, path
 from flexdriver.config import BackendConfig
 from flexdriver.credentials import Credentials
 from flexdriver.errors import BusyError, InputError, RefusedError, ThrottledError, UnreachableError
-from flexdriver.redaction import redact
 from flexdriver.units import Duration
 from tests.standins import server as faults
 from tests.standins.server import Response, StandIn

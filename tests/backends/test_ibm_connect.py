@@ -4,8 +4,8 @@ import pytest
 
 from flexdriver.backends.base import Node
 from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError, UnreachableError
-from flexdriver.node import scsi
-from flexdriver.protocol import parse_options
+from flexdriver.flex.protocol import parse_options
+from flexdriver.node.linux import scsi
 from flexdriver.units import GIB
 from tests.backends.arrays import A, B, Bench, hurry
 from tests.backends.conformance import options

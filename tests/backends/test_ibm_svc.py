@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from flexdriver.backends.arrays.protection import ProtectedError
 from flexdriver.backends.base import Node
-from flexdriver.backends.ibm_protection import ProtectedError
 from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.units import GIB
 from tests.backends.arrays import A, Bench, hurry

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from flexdriver import loopdev
+from flexdriver._util import loopdev
 from flexdriver.backends.base import NewVolume, Node
 from flexdriver.errors import RefusedError, UnreachableError
 from flexdriver.units import MIB

@@ -4,7 +4,7 @@ import trace
 
 import pytest
 
-from flexdriver.backends.array_names import Disk, Names
+from flexdriver.backends.arrays.names import Disk, Names
 from flexdriver.backends.base import Context, Node
 from flexdriver.errors import UnreachableError
 from tests.backends.crowds import BACKENDS, PER_HOST, crowd_of
@@ -15,7 +15,7 @@ from tests.standins.server import status
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_list_of_holders_takes_a_few_requests(backend, tmp_path):
     with crowd_of(backend, tmp_path, hosts=8) as crowd:
-        census = crowd.new_controller().census
+        census = crowd.new_controller().holder_cache
         nodes = {name: crowd.claims[holder.id] for name, (holder,) in census.take().items()}
         assert nodes == crowd.attached
         assert crowd.requests_of(census.take) <= 3
@@ -35,7 +35,7 @@ def test_a_list_of_holders_compares_no_volume_with_every_host(backend, tmp_path)
             attacher = crowd.new_controller()
             for node in crowd.nodes:
                 attacher.backend.held_by(attacher.host(node.name))
-            return lines_run(attacher.census.take)
+            return lines_run(attacher.holder_cache.take)
 
     assert cost(40) <= 10 * cost(4)
 

@@ -3,8 +3,11 @@
 import math
 from contextlib import contextmanager
 
-from flexdriver.backends import cinder_api, cinder_iscsi, heketi, http
+from flexdriver.backends import http
 from flexdriver.backends.base import NewVolume, Node
+from flexdriver.backends.cinder import api as cinder_api
+from flexdriver.backends.cinder import iscsi as cinder_iscsi
+from flexdriver.backends.gluster_block import heketi
 from flexdriver.control.attacher import Attacher
 from flexdriver.units import GIB
 from tests.backends.conformance import KnownNodes, make_backend

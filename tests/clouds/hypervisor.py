@@ -7,7 +7,7 @@ and /sys/class/block of its own, in which its loop devices appear as the cloud's
 import os
 from pathlib import Path
 
-from flexdriver import loopdev
+from flexdriver._util import loopdev
 from tests.lab import manifests
 from tests.lab.installation import NAMESPACE
 from tests.lab.tools import run

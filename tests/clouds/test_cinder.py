@@ -12,7 +12,7 @@ import pytest
 
 from flexdriver.backends.base import NewVolume
 from flexdriver.backends.cinder import CinderBackend
-from flexdriver.backends.cinder_api import INSTALLATION, NAME
+from flexdriver.backends.cinder.api import INSTALLATION, NAME
 from flexdriver.backends.cloud import ZONE_LABEL
 from flexdriver.errors import (
     AbsentError,

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from flexdriver import tools
+from flexdriver._util import tools
 from flexdriver.errors import BusyError, InputError, RefusedError, UnreachableError
 from flexdriver.locator import Locator
-from flexdriver.node import azure, clouddisk, ebs, virtio  # noqa: F401 - nothing can be imported later
 from flexdriver.node.transport import transport_for
+from flexdriver.node.transports import clouddisk
 from flexdriver.units import GIB
 
 EBS, OTHER_EBS = "vol-0123456789abcdef0", "vol-0123456789abcdef1"

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from flexdriver.control.attacher import Attacher
-from tests.control.model import Array, ArrayBackend, MemorySite
+from tests.control.model import Array, ArrayBackend, MemoryPorts
 from tests.control.records import Records
 
 
@@ -20,8 +20,8 @@ def array():
 
 
 @pytest.fixture
-def site(tmp_path):
-    return MemorySite(tmp_path)
+def ports(tmp_path):
+    return MemoryPorts(tmp_path)
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def clock():
 
 
 @pytest.fixture
-def attacher(array, site, clock, tmp_path):
-    return Attacher(ArrayBackend(array, tmp_path), site, clock)
+def attacher(array, ports, clock, tmp_path):
+    return Attacher(ArrayBackend(array, tmp_path), ports, clock)
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from flexdriver.admin.standalone import Standalone
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, Node, Volume
-from flexdriver.control.site import Site, VolumeNote
 from flexdriver.errors import AbsentError, BusyError
 from flexdriver.locator import Locator
+from flexdriver.notes import VolumeNote
 
 
 @dataclass
@@ -99,13 +100,13 @@ class ArrayBackend(Backend):
         return Locator.of("iscsi", f"naa.{name}", self.array.sizes[name], lun=lun)
 
 
-class MemorySite(Site):
+class MemoryPorts(Standalone):
     """Each node has a set of disks, which a list cuts down at once unless the node is silent."""
 
     has_agents = True
 
     def __init__(self, state_dir):
-        super().__init__("array", state_dir)
+        super().__init__(ArrayBackend(None, state_dir, stale_devices_revive=False))
         self.disks = {}
         self.silent = set()
         self.lists = []

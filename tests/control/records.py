@@ -5,14 +5,16 @@ from types import SimpleNamespace
 
 from msgspec import Struct
 
+from flexdriver.admin.operation import OperationContext
 from flexdriver.config import ClusterConfig, Config
-from flexdriver.control.drift import Drift
-from flexdriver.control.failover.failover import Failover
-from flexdriver.control.runtime import Runtime
+from flexdriver.controller.drift import Drift
+from flexdriver.controller.failover.failover import Failover
+from flexdriver.controller.runtime import Runtime
+from flexdriver.controller.services import Services
+from flexdriver.flex.front_end import FlexFrontEnd
+from flexdriver.flex.protocol import Options
 from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
-from flexdriver.operations import Desk
-from flexdriver.protocol import Options
 from tests.control.failover import objects
 from tests.control.failover.objects import DRIVER
 from tests.control.failover.world import WatchedApi
@@ -54,18 +56,18 @@ class Records:
         self.start(self.config)
 
     def start(self, config):
-        runtime = self.runtime = Runtime(config, self.api, "a")
+        runtime = self.runtime = Runtime(config, self.api, "a", FlexFrontEnd())
         runtime.events = SimpleNamespace(normal=self._say, warning=self._say)
-        self.api.view = runtime.view
-        for mirror in runtime.view.mirrors:
-            mirror.watching_since = 1
+        self.api.cache = runtime.cache
+        for informer in runtime.cache.informers:
+            informer.watching_since = 1
         for plural, stored in list(self.api.store.objects.items()):
             for key in stored:
                 self.api._show(plural, key)
-        runtime.view.records.wait = self._let_agent_answer
-        self.attacher.site.later = lambda job: job()
-        runtime.failover = Failover(runtime, lambda: self.now)
-        runtime.drift = Drift(runtime.failover)
+        runtime.cache.records.wait = self._let_agent_answer
+        self.attacher.ports.later = lambda job: job()
+        self.failover = Failover(runtime, lambda: self.now)
+        self.drift = Drift(self.failover)
 
     @property
     def attacher(self):
@@ -77,11 +79,14 @@ class Records:
             for name in NODES:
                 metadata = {"name": name, "namespace": "kube-node-lease"}
                 self.api.put(Lease, {"metadata": metadata, "spec": {"renewTime": str(self.now)}})
-            self.runtime.failover.step()
-            self.runtime.drift.step()
+            self.failover.step()
+            self.drift.step()
 
     def perform(self, operation):
-        return operation.run(Desk(self.runtime.config, self.runtime.attachers, None, print, self.runtime))
+        services = Services(self.runtime, self.failover, self.drift)
+        return operation.run(
+            OperationContext(self.runtime.config, self.runtime.attachers, None, print, services)
+        )
 
     def add_pv(self, name, volume=None):
         self.array.sizes.setdefault(volume or name, 100)

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from flexdriver.admin.standalone import Standalone
 from flexdriver.backends.base import NewVolume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.by_hand import ByHand
 from flexdriver.control.volumes import Volumes
 from flexdriver.errors import BusyError, RefusedError, UnreachableError
-from flexdriver.protocol import Options
+from flexdriver.flex.protocol import Options
 from tests.backends.conformance import options
 from tests.control.model import ArrayBackend
 
@@ -122,27 +122,27 @@ def test_an_unanswered_unmap_keeps_new_volumes_from_that_host(attacher, array):
     attacher.attach(LOGS, "b")
 
 
-def test_no_answer_no_map(attacher, array, site):
-    site.silent.add("a")
+def test_no_answer_no_map(attacher, array, ports):
+    ports.silent.add("a")
     with pytest.raises(BusyError, match="has not answered"):
         attacher.attach(DB, "a")
     assert array.maps == {}
 
 
-def test_a_device_unmapped_by_hand_is_cut_before_its_number_is_reused(attacher, array, site):
+def test_a_device_unmapped_by_hand_is_cut_before_its_number_is_reused(attacher, array, ports):
     attacher.attach(DB, "a")
     array.maps.clear()
     seen = []
-    array.hooks["map"] = lambda run: (seen.extend(site.disks["a"]), run())
+    array.hooks["map"] = lambda run: (seen.extend(ports.disks["a"]), run())
     assert attacher.attach(LOGS, "a").one("lun") == "0"
     assert seen == []
 
 
-def test_an_unmap_during_a_list_calls_for_another_list(attacher, array, site, threads):
+def test_an_unmap_during_a_list_calls_for_another_list(attacher, array, ports, threads):
     attacher.attach(DB, "a")
     gate = array.hooks["held_by"] = Gate(after=True)
     seen = []
-    array.hooks["map"] = lambda run: (seen.extend(site.disks["a"]), run())
+    array.hooks["map"] = lambda run: (seen.extend(ports.disks["a"]), run())
     attaching = threads.submit(attacher.attach, LOGS, "a")
     assert gate.reached.wait(30)
     assert attacher.detach("db", "a")  # A fence does not wait for the list.
@@ -151,18 +151,18 @@ def test_an_unmap_during_a_list_calls_for_another_list(attacher, array, site, th
     assert seen == []
 
 
-def test_a_list_read_during_a_map_does_not_cut_the_new_disk(attacher, array, site, threads):
+def test_a_list_read_during_a_map_does_not_cut_the_new_disk(attacher, array, ports, threads):
     gate = array.hooks["map"] = Gate()
     slow = threads.submit(attacher.attach, DB, "a")
     assert gate.reached.wait(30)
-    site.silent.add("a")
+    ports.silent.add("a")
     with pytest.raises(BusyError):
         attacher.attach(LOGS, "a")  # Leaves a list without db waiting for the agent.
-    site.silent.clear()
+    ports.silent.clear()
     gate.open.set()
     disk = slow.result().disk
-    site.answer("a")
-    assert site.disks["a"] == {disk}
+    ports.answer("a")
+    assert ports.disks["a"] == {disk}
 
 
 def test_a_stuck_map_holds_up_no_other_volume(attacher, array, threads):
@@ -175,7 +175,7 @@ def test_a_stuck_map_holds_up_no_other_volume(attacher, array, threads):
     assert stuck.result().one("lun") == "1"
 
 
-def test_waiting_maps_share_a_list(attacher, array, site, waiting_clock):
+def test_waiting_maps_share_a_list(attacher, array, ports, waiting_clock):
     names = [f"v{number}" for number in range(20)]
     array.sizes.update(dict.fromkeys(names, 1))
     everyone = threading.Barrier(20, timeout=30)
@@ -183,12 +183,12 @@ def test_waiting_maps_share_a_list(attacher, array, site, waiting_clock):
     array.hooks["map"] = lambda run: (everyone.wait(), run())  # All twenty overlap.
     locators = waiting_clock.together(lambda name: attacher.attach(options(name), "a"), names)
     assert len({each.one("lun") for each in locators}) == 20
-    assert len(site.lists) < 10
+    assert len(ports.lists) < 10
 
 
-def test_a_standby_changes_nothing(attacher, array, site):
+def test_a_standby_changes_nothing(attacher, array, ports):
     def lose_the_lease(run):
-        site.check_acting = lambda: fail(None)
+        ports.check_acting = lambda: fail(None)
         return run()
 
     array.hooks["held_by"] = lose_the_lease
@@ -197,11 +197,11 @@ def test_a_standby_changes_nothing(attacher, array, site):
     assert array.maps == {}
 
 
-def test_isattached_says_true_from_a_recent_list_and_false_only_afresh(attacher, array, site, clock):
-    site.claimant = lambda host: host
+def test_isattached_says_true_from_a_recent_list_and_false_only_afresh(attacher, array, ports, clock):
+    ports.node_of_host = lambda host: host
     attacher.attach(DB, "a")
     clock.now += 1
-    attacher.census.take()
+    attacher.holder_cache.take()
     array.maps.clear()
     array.map("logs", "a")
     assert (attacher.is_attached("db", "a"), attacher.is_attached("logs", "a")) == (True, True)
@@ -209,11 +209,11 @@ def test_isattached_says_true_from_a_recent_list_and_false_only_afresh(attacher,
     assert not attacher.is_attached("db", "a")
 
 
-def test_a_detach_outdates_the_list(attacher, site, clock):
-    site.claimant = lambda host: host
+def test_a_detach_outdates_the_list(attacher, ports, clock):
+    ports.node_of_host = lambda host: host
     attacher.attach(DB, "a")
     clock.now += 1
-    attacher.census.take()
+    attacher.holder_cache.take()
     attacher.detach("db", "a")
     assert not attacher.is_attached("db", "a")
 
@@ -250,43 +250,43 @@ def test_an_attached_volume_is_never_deleted(attacher, array):
 def test_by_hand_another_machine_must_be_vouched_for(array, tmp_path):
     backend = ArrayBackend(array, tmp_path)
     with pytest.raises(RefusedError, match="--node-is-clean"):
-        Attacher(backend, ByHand(backend)).attach(DB, "elsewhere")
+        Attacher(backend, Standalone(backend)).attach(DB, "elsewhere")
     assert array.maps == {}
-    Attacher(backend, ByHand(backend, node_is_clean=True)).attach(DB, "elsewhere")
+    Attacher(backend, Standalone(backend, node_is_clean=True)).attach(DB, "elsewhere")
     assert array.holders("db") == ["elsewhere"]
 
 
 class TestStorageThatAdmitsAnyHost:
     @pytest.fixture
-    def attacher(self, array, site, tmp_path):
-        return Attacher(ArrayBackend(array, tmp_path, can_fence=False, admits_any_host=True), site)
+    def attacher(self, array, ports, tmp_path):
+        return Attacher(ArrayBackend(array, tmp_path, can_fence=False, admits_any_host=True), ports)
 
-    def test_the_holder_stays_until_its_agent_answers(self, attacher, site):
+    def test_the_holder_stays_until_its_agent_answers(self, attacher, ports):
         assert attacher.attach(DB, "a").says("ask")
-        site.silent.add("a")
+        ports.silent.add("a")
         with pytest.raises(RefusedError, match="fence a --confirm-off"):
             attacher.detach("db", "a")
         with pytest.raises(RefusedError, match="attached to a"):
             attacher.attach(DB, "b")
-        assert site.note("db").releasing
-        site.silent.clear()
+        assert ports.note("db").releasing
+        ports.silent.clear()
         assert attacher.detach("db", "a")
-        assert site.disks["a"] == set()
+        assert ports.disks["a"] == set()
 
-    def test_a_move_after_proof_of_power_off_needs_no_storage_api(self, attacher, array, site):
+    def test_a_move_after_proof_of_power_off_needs_no_storage_api(self, attacher, array, ports):
         before = attacher.attach(DB, "a")
-        site.silent.add("a")
+        ports.silent.add("a")
         array.hooks.update(find=fail, access=fail)
         attacher.backend.is_off = lambda host: host.id == "a"
         attacher.detach("db", "a")
         assert attacher.attach(DB, "b") == before
-        assert site.note("db").holder == "b"
+        assert ports.note("db").holder == "b"
 
-    def test_a_release_that_was_begun_can_be_taken_back(self, attacher, site):
+    def test_a_release_that_was_begun_can_be_taken_back(self, attacher, ports):
         attacher.attach(DB, "a")
-        site.silent.add("a")
+        ports.silent.add("a")
         with pytest.raises(RefusedError):
             attacher.detach("db", "a")
-        site.silent.clear()
+        ports.silent.clear()
         attacher.attach(DB, "a")
-        assert (site.note("db").holder, site.note("db").releasing) == ("a", False)
+        assert (ports.note("db").holder, ports.note("db").releasing) == ("a", False)

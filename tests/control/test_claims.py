@@ -2,8 +2,9 @@ import msgspec
 import pytest
 
 from flexdriver.backends.base import Volume
-from flexdriver.control.provisioning import claims
+from flexdriver.controller.provisioning import claims
 from flexdriver.errors import InputError
+from flexdriver.flex.front_end import FlexFrontEnd
 from flexdriver.kube.objects import Meta, Node, PersistentVolumeClaim, StorageClass
 
 ZONE = "topology.kubernetes.io/zone"
@@ -39,7 +40,8 @@ def test_the_pods_node_chooses_the_zone_and_else_the_class():
 def test_the_pv_has_the_volumes_zone_and_size_and_the_classs_options():
     fast = storage_class(parameters={"mountOptions": "discard", "pool": "gold"}, mountOptions=["noatime"])
     order = claims.order_for(claim(), fast, None)
-    spec = claims.pv_for(claim(), fast, order, Volume("pvc-1", "id", 2**31, {ZONE: "b"}))["spec"]
+    source = FlexFrontEnd().volume_source(fast.provisioner, order.fs_type, order.options)
+    spec = claims.pv_for(claim(), fast, source, Volume("pvc-1", "id", 2**31, {ZONE: "b"}))["spec"]
     assert order.parameters == {"pool": "gold"}
     assert (spec["capacity"], "mountOptions" in spec) == ({"storage": "2097152Ki"}, False)
     assert spec["flexVolume"]["options"] == {"mountOptions": "discard,noatime"}

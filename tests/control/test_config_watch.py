@@ -2,10 +2,10 @@
 
 import pytest
 
+from flexdriver.admin.storage import InspectStorage
 from flexdriver.config import load_config
-from flexdriver.control.config_watch import ConfigWatch
+from flexdriver.controller.config_watch import ConfigWatch
 from flexdriver.errors import RefusedError, UnreachableError
-from flexdriver.operations.survey import Survey
 from tests.control.failover.objects import DRIVER
 
 
@@ -49,14 +49,14 @@ def test_a_wrong_config_is_refused_with_its_cause_until_it_is_put_right(cluster,
     save(**change)
     assert not watch.has_changed()
     assert cluster.said("a", "ConfigRefused: keeping the last good config")
-    (finding,) = cluster.perform(Survey()).findings
+    (finding,) = cluster.perform(InspectStorage()).findings
     assert cause in finding.message
     save()
     assert (watch.has_changed(), cluster.runtime.config_findings) == (False, [])
 
 
 def test_the_last_good_config_stays_whatever_is_raised(cluster, watch, monkeypatch):
-    monkeypatch.setattr("flexdriver.control.config_watch.check_config", lambda **_: 1 / 0)
+    monkeypatch.setattr("flexdriver.controller.config_watch.check_config", lambda **_: 1 / 0)
     assert not watch.has_changed()
     assert cluster.said("a", "ZeroDivisionError")
 
@@ -89,7 +89,7 @@ def test_an_unknown_table_is_a_warning_in_the_cluster(cluster, watch, save):
     save(more="[failvoer]")
     assert not watch.has_changed()
     assert cluster.said("a", "ConfigWarning")
-    (finding,) = cluster.perform(Survey()).findings
+    (finding,) = cluster.perform(InspectStorage()).findings
     assert (finding.level, "did you mean failover" in finding.message) == ("warning", True)
 
 

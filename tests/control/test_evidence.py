@@ -2,24 +2,24 @@
 
 import pytest
 
+from flexdriver.admin.cluster_state import ClusterState
+from flexdriver.admin.doctor import node_faults
+from flexdriver.admin.failover import Pause, Resume
+from flexdriver.admin.storage import InspectStorage
 from flexdriver.backends.base import NewVolume
-from flexdriver.control.failover.operations import Pause, Resume
-from flexdriver.control.registrar import Registrar
 from flexdriver.control.volumes import Volumes
-from flexdriver.diagnosis.doctor import node_faults
-from flexdriver.diagnosis.picture import Picture
+from flexdriver.controller.registrar import Registrar
 from flexdriver.errors import RefusedError
 from flexdriver.kube.objects import Node, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
-from flexdriver.operations.survey import Survey
 from tests.control.failover import objects
 from tests.control.records import NODES
 
 
 def doctor(cluster, node="a"):
     ready = cluster.api.edit(Node, node, {"status": {"conditions": [{"type": "Ready", "status": "True"}]}})
-    picture = Picture(nodes={node: ready}, records={node: cluster.record(node)})
-    return str([*cluster.perform(Survey()).findings, *node_faults(picture, node)])
+    state = ClusterState(nodes={node: ready}, records={node: cluster.record(node)})
+    return str([*cluster.perform(InspectStorage()).findings, *node_faults(state, node)])
 
 
 def test_a_kept_device_blocks_maps_that_could_land_on_its_address(cluster):
@@ -233,7 +233,7 @@ class TestStorageThatCannotFence:
         cluster.attach("db", "b")
         cluster.attacher.detach("db", "b")
         cluster.attach("db", "c")
-        assert cluster.attacher.site.note("db").holder == "c"
+        assert cluster.attacher.ports.note("db").holder == "c"
 
     def test_a_node_that_keeps_the_volume_has_not_let_go_but_may_let_go_of_another(self, cluster):
         cluster.use("logs", "a")
@@ -248,4 +248,4 @@ class TestStorageThatCannotFence:
         del cluster.array.sizes["db"]
         with pytest.raises(RefusedError, match="does not list db for a"):
             Volumes(cluster.attacher).delete("db")
-        assert cluster.attacher.site.note("db").holder == "a"
+        assert cluster.attacher.ports.note("db").holder == "a"

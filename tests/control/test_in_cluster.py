@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from flexdriver import sealing
+from flexdriver._util import sealing
 from flexdriver.backends.base import Access
 from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.locator import Chap, Locator
@@ -52,7 +52,7 @@ def test_a_machine_may_return_under_a_new_name(world, twins):
     leader(world).detach("spare", "b")
     del world.store.all("nodes")["b"]
     leader(world).attach(options("spare"), "c")
-    assert leader(world).site.claimant(IQN) == "c"
+    assert leader(world).ports.node_of_host(IQN) == "c"
 
 
 def test_a_deleted_node_is_detached_by_its_record(world, twins):
@@ -108,14 +108,14 @@ def test_a_list_that_another_has_overtaken_is_not_sent(world):
         return []
 
     with pytest.raises(BusyError, match="another controller is sending lists"):
-        leader(world).site.announce("a", read)
+        leader(world).ports.announce("a", read)
     assert len(world.store.get("noderecords", "a")["spec"]["lists"]["array"]["locators"]) == 3
 
 
 def test_a_login_is_sealed_to_the_node_and_goes_with_its_volume(world):
     key, chap = sealing.new_private_key(), Chap("user", "a-chap-secret")
     world.store.patch("noderecords", "b", {"status": {"publicKey": sealing.public_key(key)}})
-    leader(world).site.hand_over("b", "pv", Access(Locator.of("iscsi", "naa.1", 1), chap))
+    leader(world).ports.hand_over("b", "pv", Access(Locator.of("iscsi", "naa.1", 1), chap))
     record = world.store.get("noderecords", "b")
     assert chap.password not in str(record)
     assert sealing.unseal(record["spec"]["logins"]["array"]["iscsi:naa.1"], key) == chap

@@ -1,10 +1,10 @@
 import pytest
 
+from flexdriver.admin.standalone import Standalone
 from flexdriver.backends.base import NewVolume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.by_hand import ByHand
-from flexdriver.control.note_keeper import NoteKeeper
 from flexdriver.control.volumes import Volumes
+from flexdriver.controller.note_keeper import NoteKeeper
 from flexdriver.errors import DriverError
 from flexdriver.kube.objects import Pod
 from flexdriver.locator import Locator
@@ -61,7 +61,7 @@ def test_a_holder_from_an_earlier_release_is_tied_to_the_machine_that_has_the_mo
     cluster.use("new", "a")
     cluster.api.store.patch("volumerecords", KEY, {"spec": {"machine": None, "generation": None}})
     NoteKeeper(cluster.runtime).reconcile(KEY)
-    assert cluster.attacher.site.note("new").machine == ("a", "key-a")
+    assert cluster.attacher.ports.note("new").machine == ("a", "key-a")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_note_ends_only_an_attachment_that_it_knows_of(note, generation, is_ta
 
 def test_a_damaged_note_is_named_and_holds_up_no_other_volume(array, tmp_path):
     backend = ArrayBackend(array, tmp_path, can_fence=False, admits_any_host=True)
-    attacher = Attacher(backend, ByHand(backend, node_is_clean=True))
+    attacher = Attacher(backend, Standalone(backend, node_is_clean=True))
     attacher.attach(options("db"), "a")
     (path,) = tmp_path.rglob("db.json")
     path.write_text("")

@@ -6,18 +6,20 @@ import pytest
 from msgspec.structs import replace
 
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.provisioning import claims
-from flexdriver.control.provisioning.grower import Grower
-from flexdriver.control.provisioning.provisioner import Provisioner
-from flexdriver.control.provisioning.reclaimer import Reclaimer
+from flexdriver.controller.provisioning import claims
+from flexdriver.controller.provisioning.grower import Grower
+from flexdriver.controller.provisioning.provisioner import Provisioner
+from flexdriver.controller.provisioning.reclaimer import Reclaimer
 from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.flex.front_end import FlexFrontEnd
 from flexdriver.kube.objects import Node, PersistentVolume, PersistentVolumeClaim, StorageClass
-from flexdriver.kube.records import VolumeRecord, volume_record_name
+from flexdriver.kube.records import VolumeRecord
+from flexdriver.notes import volume_record_name
 from flexdriver.units import GIB, MIB
 from tests.control.failover import objects
 from tests.control.failover.objects import DRIVER
 from tests.control.failover.world import WatchedApi
-from tests.control.model import Array, ArrayBackend, MemorySite
+from tests.control.model import Array, ArrayBackend, MemoryPorts
 
 ZONE = "topology.kubernetes.io/zone"
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -43,7 +45,7 @@ class Cluster:
     """The claim ns/NAME has the PV pvc-NAME."""
 
     def __init__(self, folder):
-        self.api, self.array, self.site, self.events = WatchedApi(), Array(), MemorySite(folder), []
+        self.api, self.array, self.ports, self.events = WatchedApi(), Array(), MemoryPorts(folder), []
         self.backend = Backend(self.array, folder, settle_time=0)
 
         def say(subject, reason, message):
@@ -51,10 +53,11 @@ class Cluster:
 
         runtime = SimpleNamespace(
             api=self.api,
-            view=self.api.view,
+            cache=self.api.cache,
             events=SimpleNamespace(normal=say, warning=say),
             leadership=SimpleNamespace(acting=True),
-            attachers={DRIVER: Attacher(self.backend, self.site)},
+            front_end=FlexFrontEnd(),
+            attachers={DRIVER: Attacher(self.backend, self.ports)},
         )
         self.provisioner, self.grower, self.reclaimer = (
             Provisioner(runtime),
@@ -77,7 +80,7 @@ class Cluster:
     def provide(self, name="db"):
         self.ask(name)
         self.provisioner.reconcile(f"pvc-{name}")
-        self.site.change_note(f"pvc-{name}", lambda note: replace(note, for_claim=""))
+        self.ports.change_note(f"pvc-{name}", lambda note: replace(note, for_claim=""))
         status = {"phase": "Bound", "capacity": {"storage": "1Gi"}}
         self.edit_claim({"spec": {"volumeName": f"pvc-{name}"}, "status": status}, name)
         self.edit_pv({"status": {"phase": "Bound"}}, name)
@@ -245,7 +248,7 @@ def test_a_claim_neither_grows_nor_copies_a_pv_that_it_only_names(cluster):
 
 @pytest.mark.parametrize("annotated", [True, False])
 def test_another_volume_of_the_same_name_is_neither_grown_nor_deleted(cluster, annotated):
-    cluster.site.forget("pvc-db") if annotated else cluster.forget_origin()
+    cluster.ports.forget("pvc-db") if annotated else cluster.forget_origin()
     cluster.backend.edition = "-other"
     cluster.request("2Gi")
     assert "id-pvc-db-other" in cluster.refusal(cluster.grower, "ns/db")
@@ -260,7 +263,7 @@ def test_a_released_pv_goes_with_its_volume(cluster, gone):
     if gone:
         cluster.array.sizes.clear()
     cluster.reclaimer.reconcile("pvc-db")
-    assert (cluster.array.sizes, cluster.pv(), cluster.site.note("pvc-db")) == ({}, None, None)
+    assert (cluster.array.sizes, cluster.pv(), cluster.ports.note("pvc-db")) == ({}, None, None)
 
 
 @pytest.mark.parametrize("annotated", [True, False])
@@ -272,7 +275,7 @@ def test_a_pv_stays_while_the_config_may_hide_its_volume(cluster, annotated):
     cluster.array.sizes, cluster.backend.context = {}, replace(context, installation="One")
     cluster.provide("made-meanwhile")
     assert "config" in cluster.refusal(cluster.reclaimer, "pvc-db")
-    assert cluster.site.note("pvc-db")
+    assert cluster.ports.note("pvc-db")
     cluster.array.sizes, cluster.backend.context = hidden, context
     cluster.reclaimer.reconcile("pvc-db")
     assert (hidden, cluster.pv()) == ({}, None)
@@ -299,7 +302,7 @@ def test_a_volume_that_the_storage_hides_for_a_moment_keeps_its_pv(cluster):
 def test_a_volume_that_a_live_node_uses_is_not_deleted(cluster, witness):
     cluster.release()
     if witness == "agent":
-        cluster.site.mounted_on = lambda name: {"a": 0}
+        cluster.ports.mounted_on = lambda name: {"a": 0}
     else:
         cluster.api.edit(Node, "a", {"status": {"volumesInUse": [f"{DRIVER}/pvc-db"]}})
     cluster.api.edit(Node, "a", {"status": READY})
@@ -333,7 +336,7 @@ def test_a_pv_gets_its_finalizer_back_and_one_written_by_hand_gets_none(cluster)
 def test_a_volume_whose_claim_went_before_its_pv_came_is_deleted_unless_in_doubt(cluster, doubt):
     cluster.api.remove(PersistentVolumeClaim, "ns/db")
     cluster.api.remove(PersistentVolume, "pvc-db")
-    cluster.site.change_note("pvc-db", lambda note: replace(note, for_claim="ns/db"))
+    cluster.ports.change_note("pvc-db", lambda note: replace(note, for_claim="ns/db"))
     record = {
         "metadata": {"name": volume_record_name("array", "pvc-db")},
         "spec": {"volume": "pvc-db", "forClaim": "ns/db"},

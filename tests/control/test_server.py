@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from flexdriver.control.server import MAX_REQUEST, CallServer
-from flexdriver.files import socket_address
-from flexdriver.plugin_dir import SOCKET_NAME
+from flexdriver._util.files import socket_address
+from flexdriver.flex.paths import SOCKET_NAME
+from flexdriver.flex.server import MAX_REQUEST, CallServer
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_it_listens_again_if_it_got_no_thread(server, folder, monkeypatch):
 SLOW_SERVER = """
 import resource, sys, time
 from pathlib import Path
-from flexdriver.control.server import CallServer
+from flexdriver.flex.server import CallServer
 
 def handle(call):
     with open("/dev/null"), open("/dev/null"), open("/dev/null"):

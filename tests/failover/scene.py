@@ -3,7 +3,7 @@
 import secrets
 from contextlib import contextmanager
 
-from flexdriver import loopdev
+from flexdriver._util import loopdev
 from tests.failover.recording import FolderRecorder
 from tests.lab import installation
 from tests.lab.driver_cluster import DriverCluster

@@ -3,7 +3,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from flexdriver.control.endpoints import serve_endpoints
+from flexdriver.controller.endpoints import serve_endpoints
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1"])

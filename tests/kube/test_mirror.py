@@ -4,12 +4,12 @@ import threading
 import pytest
 from prometheus_client import REGISTRY
 
-from flexdriver.control.endpoints import count_unreadable
-from flexdriver.deadline import attempts
+from flexdriver._util.deadline import attempts
+from flexdriver.controller.endpoints import count_unreadable
 from flexdriver.errors import UnreachableError
 from flexdriver.kube import api as api_module
 from flexdriver.kube.api import Api
-from flexdriver.kube.mirror import Mirror
+from flexdriver.kube.informer import Informer
 from flexdriver.kube.objects import Pod
 from tests.kube.server import PodServer, pod
 
@@ -41,53 +41,53 @@ def api(server, tmp_path):
 
 
 @pytest.fixture
-def mirror(api):
-    mirror = Mirror(api, Pod)
-    yield mirror
+def informer(api):
+    informer = Informer(api, Pod)
+    yield informer
     # Park its thread, which would otherwise write into the logs of later tests.
     api.list_at_version = api.has_reached = api.watch = lambda *_, **__: threading.Event().wait()
 
 
-def start(mirror):
-    mirror.start()
-    until(lambda: mirror.watching_since)
+def start(informer):
+    informer.start()
+    until(lambda: informer.watching_since)
 
 
 @pytest.mark.parametrize("text", ["a\x85b", "a\u2028b\u2029", "\x85" * 100_000], ids=["NEL", "LS", "long"])
-def test_a_frame_ends_at_a_line_feed_alone(server, mirror, text):
-    start(mirror)
+def test_a_frame_ends_at_a_line_feed_alone(server, informer, text):
+    start(informer)
     server.put(pod("db", annotations={"note": text}))
-    until(lambda: mirror.get("ns/db"))
-    assert mirror.get("ns/db").metadata.annotations == {"note": text}
+    until(lambda: informer.get("ns/db"))
+    assert informer.get("ns/db").metadata.annotations == {"note": text}
     assert server.full_lists == 1
 
 
-def test_an_unreadable_object_in_a_list_holds_up_no_other(server, mirror):
+def test_an_unreadable_object_in_a_list_holds_up_no_other(server, informer):
     server.put(pod("odd", **ODD))
     server.put(pod("db"))
-    start(mirror)
-    assert [each.name for each in mirror.values()] == ["db"]
-    assert mirror.unreadable == {"ns/odd"}
-    count_unreadable([mirror])
+    start(informer)
+    assert [each.name for each in informer.values()] == ["db"]
+    assert informer.unreadable == {"ns/odd"}
+    count_unreadable([informer])
     assert REGISTRY.get_sample_value("flexdriver_unreadable_objects", {"kind": "Pod"}) == 1
     server.put(pod("odd", **ODD), "DELETED")
-    until(lambda: not mirror.unreadable)
+    until(lambda: not informer.unreadable)
 
 
-def test_an_object_that_turns_unreadable_is_not_taken_for_deleted(server, mirror):
+def test_an_object_that_turns_unreadable_is_not_taken_for_deleted(server, informer):
     server.put(pod("db"))
-    start(mirror)
+    start(informer)
     server.put(pod("db", "b", **ODD))
     server.put(pod("web"))
-    until(lambda: mirror.get("ns/web"))
-    assert (mirror.get("ns/db").spec.node_name, mirror.unreadable) == ("a", {"ns/db"})
+    until(lambda: informer.get("ns/web"))
+    assert (informer.get("ns/db").spec.node_name, informer.unreadable) == ("a", {"ns/db"})
 
     server.restore(200, [pod("db", "b", **ODD)], end_watches=True)
-    until(lambda: not mirror.get("ns/web") and server.watches == 2)
-    assert (mirror.get("ns/db").spec.node_name, mirror.unreadable) == ("a", {"ns/db"})
+    until(lambda: not informer.get("ns/web") and server.watches == 2)
+    assert (informer.get("ns/db").spec.node_name, informer.unreadable) == ("a", {"ns/db"})
 
     server.put(pod("db", "c"))
-    until(lambda: mirror.get("ns/db").spec.node_name == "c" and not mirror.unreadable)
+    until(lambda: informer.get("ns/db").spec.node_name == "c" and not informer.unreadable)
 
 
 def test_a_direct_list_never_omits_an_object_in_silence(server, api):
@@ -100,38 +100,38 @@ def test_a_direct_list_never_omits_an_object_in_silence(server, api):
     assert [each.key for each in passed_over] == ["ns/odd"]
 
 
-def test_a_listener_or_an_index_that_raises_holds_up_no_other(server, mirror):
+def test_a_listener_or_an_index_that_raises_holds_up_no_other(server, informer):
     seen = []
-    picky = mirror.index(lambda each: [{"a": "first"}[each.spec.node_name]])
-    by_node = mirror.index(lambda each: [each.spec.node_name])
-    mirror.subscribe(lambda old, new: 1 / 0)
-    mirror.subscribe(lambda old, new: seen.append(new and new.name))
-    start(mirror)
+    picky = informer.index(lambda each: [{"a": "first"}[each.spec.node_name]])
+    by_node = informer.index(lambda each: [each.spec.node_name])
+    informer.subscribe(lambda old, new: 1 / 0)
+    informer.subscribe(lambda old, new: seen.append(new and new.name))
+    start(informer)
     server.put(pod("db"))
     server.put(pod("db", "b"))
     server.put(pod("web"))
     until(lambda: seen == ["db", "db", "web"])
     assert [each.name for each in by_node["b"]] == ["db"]
     assert [each.name for each in picky["first"]] == ["db", "web"]
-    assert mirror.unreadable == {"ns/db"}
+    assert informer.unreadable == {"ns/db"}
     server.put(pod("db", "b"), "DELETED")
     until(lambda: len(seen) == 4)
-    assert ([each.name for each in picky["first"]], mirror.unreadable) == (["web"], set())
+    assert ([each.name for each in picky["first"]], informer.unreadable) == (["web"], set())
 
 
 @pytest.mark.parametrize("version", [10, 500], ids=["behind", "overtaken already"])
-def test_a_watch_that_is_cut_short_is_followed_by_a_list(server, mirror, version):
+def test_a_watch_that_is_cut_short_is_followed_by_a_list(server, informer, version):
     server.put(pod("new"))
-    start(mirror)
+    start(informer)
     server.restore(version, [pod("old")], end_watches=True)
-    until(lambda: [each.name for each in mirror.values()] == ["old"])
+    until(lambda: [each.name for each in informer.values()] == ["old"])
 
 
-def test_versions_that_go_back_between_two_watches_are_noticed(server, mirror, monkeypatch):
+def test_versions_that_go_back_between_two_watches_are_noticed(server, informer, monkeypatch):
     monkeypatch.setattr(api_module, "WATCH_SECONDS", 0.1)
     server.put(pod("new"))
-    start(mirror)
+    start(informer)
     until(lambda: server.watches > 2)
     assert server.full_lists == 1
     server.restore(10, [pod("old")], end_watches=False)
-    until(lambda: [each.name for each in mirror.values()] == ["old"])
+    until(lambda: [each.name for each in informer.values()] == ["old"])

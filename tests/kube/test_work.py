@@ -2,7 +2,7 @@ import queue
 import threading
 
 from flexdriver.errors import BusyError
-from flexdriver.kube.work import WorkQueue
+from flexdriver.kube.workqueue import WorkQueue
 
 
 def test_a_key_that_comes_while_it_is_handled_is_handled_once_more_and_holds_up_no_other():

@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from flexdriver import loopdev
+from flexdriver._util import loopdev
 from tests.lab.cluster import Cluster
 from tests.lab.tools import run
 

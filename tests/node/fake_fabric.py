@@ -10,7 +10,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from flexdriver import tools
+from flexdriver._util import tools
 
 PCI = "/sys/devices/pci0000:00/0000:00:03.0"
 

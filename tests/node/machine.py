@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from flexdriver import callouts, loopdev
-from flexdriver.node import mountinfo
-from flexdriver.tools import search_path
+from flexdriver._util import loopdev
+from flexdriver._util.tools import search_path
+from flexdriver.flex import callouts
+from flexdriver.node.linux import mountinfo
 from flexdriver.units import MIB
 
 NODE = "node-a"

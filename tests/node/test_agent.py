@@ -10,13 +10,16 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from flexdriver import __version__, sealing
+from flexdriver import __version__
+from flexdriver._util import sealing
 from flexdriver.findings import Finding
-from flexdriver.kube.records import API, volume_record_name
+from flexdriver.kube.records import API
 from flexdriver.locator import Chap, Locator
-from flexdriver.node import identity, logins, mountinfo
-from flexdriver.node.agent import CheckPauses
+from flexdriver.node import identity, logins
+from flexdriver.node.agent.process import CheckPauses
+from flexdriver.node.linux import mountinfo
 from flexdriver.node.state import StateFile
+from flexdriver.notes import volume_record_name
 from tests.lab.cluster import Cluster
 from tests.lab.kube import ApiError
 from tests.lab.tools import REPOSITORY

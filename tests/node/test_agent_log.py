@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from flexdriver.node.agent_log import BACKLOG, LogFollower
+from flexdriver.node.agent.log import BACKLOG, LogFollower
 
 
 @pytest.fixture

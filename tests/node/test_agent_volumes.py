@@ -4,10 +4,10 @@ import pytest
 
 from flexdriver.errors import UnreachableError
 from flexdriver.locator import Chap, Locator
-from flexdriver.node.agent_volumes import tend
+from flexdriver.node.agent.volumes import tend
 from flexdriver.node.logins import save_chap
-from flexdriver.node.loop import LoopTransport
 from flexdriver.node.state import StateFile
+from flexdriver.node.transports.loop import LoopTransport
 
 
 @pytest.fixture

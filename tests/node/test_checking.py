@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from flexdriver.node import mountinfo, probe
+from flexdriver.node.fs import probe
+from flexdriver.node.linux import mountinfo
 from tests.node.machine import SIZES, sh, write_durably
 
 both_file_systems = pytest.mark.parametrize("fs_type", ["ext4", "xfs"])

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from flexdriver import tools
+from flexdriver._util import threads, tools
 from flexdriver.errors import BusyError, InputError, RefusedError, UnreachableError
 from flexdriver.locator import Locator
-from flexdriver.node import fc, multipath, san, san_parallel, scsi
+from flexdriver.node.linux import multipath, scsi
 from flexdriver.node.state import StateFile, VolumeState
+from flexdriver.node.transports import fc, san
 from tests.node.fake_fabric import Fabric
 
 PORTS = ["500507680b21ac7e", "500507680b22ac7f"]
@@ -25,7 +26,7 @@ def fabric(fs, monkeypatch):
     monkeypatch.setattr(tools, "run", fabric.run)
     monkeypatch.setattr(multipath, "udev_wwid", fabric.udev_wwid)
     monkeypatch.setattr(san, "FIND_SECONDS", 0)
-    monkeypatch.setattr(san_parallel, "_GRACE_SECONDS", 3600)  # Every path here answers in the end.
+    monkeypatch.setattr(threads, "_GRACE_SECONDS", 3600)  # Every path here answers in the end.
     for host, port in zip((5, 6), PORTS, strict=True):
         fabric.add_adapter(host, f"21000024ff00000{host}")
         fabric.add_port(host, "20fc0027f8a1b2c3", -1)

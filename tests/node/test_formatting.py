@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from flexdriver.node import probe
+from flexdriver.node.fs import probe
 from flexdriver.units import MIB
 from tests.node.machine import sh
 

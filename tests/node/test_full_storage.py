@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from flexdriver.node import mountinfo, mounts
+from flexdriver.node.linux import mountinfo, mounts
 from flexdriver.units import MIB
 from tests.node.machine import SIZES, sh, write_durably
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from flexdriver.admin.machine import initiator_findings
 from flexdriver.errors import InputError, UnreachableError
 from flexdriver.locator import Locator
-from flexdriver.node.checks import initiator_findings
-from flexdriver.node.iscsi import IscsiTransport, initiator_names
-from flexdriver.node.iscsi_sessions import Endpoint
+from flexdriver.node.linux.iscsid import Endpoint
+from flexdriver.node.transports.iscsi import IscsiTransport, initiator_names
 
 TARGET = "iqn.2000-01.test.lab:array"
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from flexdriver.node import mountinfo
+from flexdriver.node.linux import mountinfo
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from flexdriver.node import mountinfo, mounts, sweep
+from flexdriver.node import sweep
+from flexdriver.node.linux import mountinfo, mounts
 from flexdriver.units import MIB
 from tests.node.machine import SIZES, sh, write_durably
 
@@ -258,7 +259,7 @@ def test_a_missing_tool_is_named_with_its_package(machine, monkeypatch):
     for program in ("blkid", "dd", "sync"):
         (machine.shims / program).symlink_to(shutil.which(program, path="/usr/sbin:/usr/bin:/sbin:/bin"))
     with monkeypatch.context() as patch:
-        patch.setattr("flexdriver.tools.search_path", lambda: str(machine.shims))
+        patch.setattr("flexdriver._util.tools.search_path", lambda: str(machine.shims))
         assert "mkfs.xfs is not installed on this machine; install xfsprogs" in machine.refusal(
             *volume.mountdevice()
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flexdriver.node.checks import multipath_findings
+from flexdriver.admin.machine import multipath_findings
 
 BUILT_IN = '\tdevnode "!^(sd[a-z]|dasd[a-z]|nvme[0-9])"\n\tdevice {\n\t\tvendor "SGI"\n\t}'
 

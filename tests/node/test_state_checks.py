@@ -3,11 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from flexdriver.admin.machine import machine_findings, state_findings
 from flexdriver.config import Config
 from flexdriver.errors import DriverError
-from flexdriver.node.checks import machine_findings
 from flexdriver.node.latest import latest_locator, save_locators
-from flexdriver.node.state_checks import state_findings
 
 LOCATOR = "loop:abc?v=1&size=1&host=a"
 

@@ -10,14 +10,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from flexdriver import loopdev
+from flexdriver._util import loopdev
 from flexdriver.config import load_config
 from flexdriver.errors import DriverError
 from flexdriver.locator import Locator
-from flexdriver.node import mountinfo, ubiquity
-from flexdriver.node.loop import LoopTransport
+from flexdriver.node import ubiquity
+from flexdriver.node.linux import mountinfo
 from flexdriver.node.state import StateFile
 from flexdriver.node.sweep import attached, sweep
+from flexdriver.node.transports.loop import LoopTransport
 from tests.lab.waiting import wait_until
 from tests.node.machine import sh, write_durably
 

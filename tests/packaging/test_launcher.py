@@ -5,8 +5,8 @@ from contextlib import chdir
 
 import pytest
 
-from flexdriver.callouts import ARGUMENTS
-from flexdriver.protocol import CAPABILITIES
+from flexdriver.flex.callouts import ARGUMENTS
+from flexdriver.flex.protocol import CAPABILITIES
 from tests.packaging.bundles import call, clean_environment, succeed
 from tests.packaging.sockets import compile_launcher, exchange, listening
 

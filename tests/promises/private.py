@@ -2,12 +2,12 @@
 
 import msgspec
 
-from flexdriver import sealing
-from flexdriver.control.failover.prober import Prober
-from flexdriver.control.failover.witnesses import Witnesses
+from flexdriver._util import sealing
+from flexdriver.controller.failover.prober import Prober
+from flexdriver.controller.failover.verdict import Witnesses
 from flexdriver.kube.records import NodeRecord, Task, VolumeRecord
 from flexdriver.node import holder, latest, logins, state
-from flexdriver.node.agent_memory import Memory
+from flexdriver.node.agent.memory import Memory
 from flexdriver.node.transport import transport_for
 
 

@@ -15,6 +15,7 @@ from importlib import import_module
 from pathlib import Path
 
 import msgspec
+from flexdriver.node.agent_memory import Memory
 from prometheus_client.parser import text_string_to_metric_families
 
 import flexdriver
@@ -25,7 +26,6 @@ from flexdriver.cli import cli
 from flexdriver.kube.records import Answer, NodeRecordStatus, NodeVolume
 from flexdriver.locator import Chap, Locator
 from flexdriver.node import clouddisk, holder, latest, logins, san
-from flexdriver.node.agent_memory import Memory
 from flexdriver.node.state import StateFile, VolumeState
 from flexdriver.node.transport import transport_for
 from flexdriver.protocol import parse_options

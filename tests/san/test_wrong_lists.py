@@ -2,7 +2,7 @@
 
 import pytest
 
-from flexdriver.node.iscsi import INITIATOR_FILE
+from flexdriver.node.transports.iscsi import INITIATOR_FILE
 from tests.lab.guest_driver import CONFIG, options
 from tests.san.scenario import Writer
 

@@ -123,25 +123,25 @@ class ModelApi(Api):
 class Watcher:
     """Brings mirrors up to date when asked, and no sooner."""
 
-    def __init__(self, store, mirrors):
+    def __init__(self, store, informers):
         self._store = store
-        self._seen = dict.fromkeys(mirrors)
+        self._seen = dict.fromkeys(informers)
 
     def catch_up(self):
-        for mirror, seen in self._seen.items():
-            now = self._store.all(mirror._kind.PLURAL)
+        for informer, seen in self._seen.items():
+            now = self._store.all(informer._kind.PLURAL)
             if now == seen:
                 continue
-            seen, self._seen[mirror] = seen or {}, now.copy()
+            seen, self._seen[informer] = seen or {}, now.copy()
             changed = [key for key, each in now.items() if seen.get(key) is not each]
             for key in sorted([*changed, *seen.keys() - now.keys()]):
-                if _selects(mirror, key):
-                    mirror._apply(key, msgspec.convert(now[key], mirror._kind) if key in now else None)
-            if not mirror.watching_since:
-                mirror.synced.set()
-                mirror.watching_since = 1
+                if _selects(informer, key):
+                    informer._apply(key, msgspec.convert(now[key], informer._kind) if key in now else None)
+            if not informer.watching_since:
+                informer.synced.set()
+                informer.watching_since = 1
 
 
-def _selects(mirror, key):
+def _selects(informer, key):
     namespace, _, name = key.rpartition("/")
-    return mirror._namespace in ("", namespace) and mirror._fields in ("", f"metadata.name={name}")
+    return informer._namespace in ("", namespace) and informer._fields in ("", f"metadata.name={name}")

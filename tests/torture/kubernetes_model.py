@@ -1,7 +1,7 @@
 """Kubernetes' own parts. Like the real one, it attaches the next node even if a detach failed."""
 
-from flexdriver.control.failover.keys import QUARANTINED
-from flexdriver.protocol import Options
+from flexdriver.controller.failover.keys import QUARANTINED
+from flexdriver.flex.protocol import Options
 
 DRIVER = "flexdriver/array"
 JOB_FINALIZER = "batch.kubernetes.io/job-tracking"

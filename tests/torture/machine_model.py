@@ -14,28 +14,22 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from flexdriver import files, sealing
+from flexdriver._util import files, sealing
+from flexdriver._util.threads import InTurn
 from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
-from flexdriver.kube.work import WorkQueue
+from flexdriver.flex.protocol import Options
+from flexdriver.kube.workqueue import WorkQueue
 from flexdriver.locator import Locator
-from flexdriver.node import (
-    agent,
-    agent_config,
-    agent_holder,
-    agent_volumes,
-    calls,
-    filesystem,
-    holder,
-    identity,
-    mountinfo,
-    mounts,
-    sweep,
-    ubiquity,
-)
-from flexdriver.node.connect import connect
+from flexdriver.node import holder, identity, service, sweep, ubiquity
+from flexdriver.node.agent import config as agent_config
+from flexdriver.node.agent import holder as agent_holder
+from flexdriver.node.agent import process as agent
+from flexdriver.node.agent import volumes as agent_volumes
+from flexdriver.node.connect import connect_device
+from flexdriver.node.fs import filesystem
+from flexdriver.node.linux import mountinfo, mounts
 from flexdriver.node.state import StateFile
 from flexdriver.node.transport import Transport, transport_for
-from flexdriver.protocol import Options
 from tests.torture.api_model import ModelApi, Watcher
 from tests.torture.memory_files import MemoryPath
 from tests.torture.seams import SEAMS, TurnQueue
@@ -158,11 +152,11 @@ class Machine:
         file = StateFile.of(self.state_dir, backend.name, pv)
         with self.running():
             try:
-                state, device = connect(file, options, locator and Locator.parse(locator))
+                state, device = connect_device(file, options, locator and Locator.parse(locator))
                 file.write(state, staging=staging, used=True)
                 self._add_mount(staging, device)
                 if size:
-                    calls.expand(config, backend, options, "", Path(staging), size)
+                    service.expand(config, backend, options, size)
             except DriverError as error:
                 self.world.log(f"  {self.name}: {error}")
                 return False
@@ -175,7 +169,7 @@ class Machine:
         with self.running():
             try:
                 if f"/staging/{pv}" in self.mounts:
-                    calls.unmount_device(self.config, Path(f"/staging/{pv}"))
+                    service.unstage(self.config, Path(f"/staging/{pv}"))
             except DriverError as error:
                 self.world.log(f"  {self.name}: {error}")
                 return False
@@ -246,7 +240,7 @@ class AgentProcess:
         self._mounts, self._next_review = None, 0
         machine.agent = self
         self.api = ModelApi(machine.world.store, self._request, None)
-        self._agent = agent.Agent(None)
+        self._agent = agent.Agent(None, checks=())
         self._agent._records.start = lambda: None
         self._agent._watch_machine = lambda upkeep: setattr(self, "_upkeep", upkeep)
         self._agent.run()
@@ -268,14 +262,6 @@ class AgentProcess:
         if not self._machine.is_reachable:
             raise UnreachableError("no route to the API server")
         return carry_out()
-
-
-class _Thread:
-    def __init__(self, target, args=(), **_):
-        self.start = lambda: target(*args)
-
-    def join(self, timeout=None):
-        pass
 
 
 def _require_flushed(device):
@@ -309,7 +295,6 @@ SEAMS.put_throughout(
 SEAMS.put(
     agent,
     Api=lambda *_: Machine.current.agent.api,
-    machine_findings=lambda config: [],
     serve_questions=_serve_questions,
     signal=SimpleNamespace(signal=lambda *_: None, SIGTERM=0, SIGINT=0),
     this_node=lambda: Machine.current.name,
@@ -334,7 +319,7 @@ SEAMS.put(
 )
 SEAMS.put(
     sweep,
-    threading=SimpleNamespace(Thread=_Thread),
+    on_each=InTurn().each,
     _device_path=lambda number: number,
     _is_mounted_in_container=lambda device: False,
 )

@@ -7,7 +7,6 @@ import random
 
 from msgspec.structs import replace
 
-from flexdriver.control.failover import pause
 from tests.torture.invariants import Violation
 from tests.torture.kubernetes_model import TWIN, is_deleted, pv_of
 from tests.torture.machine_model import STATES, Machine
@@ -238,7 +237,7 @@ class Run:
 
     @action("gaps in a cache")
     def a_claim_drops_out_of_a_cache(self):
-        self.world.controllers[self.world.leader].runtime.view.claims._apply(
+        self.world.controllers[self.world.leader].runtime.cache.claims._apply(
             f"default/{self._volume()}", None
         )
 
@@ -302,7 +301,7 @@ class Run:
     @action("pauses")
     def a_pause_begins_or_ends(self):
         if self._pick("begins", "ends") == "begins":
-            self.world.call(self.world.leader, lambda controller: pause.pause(controller.runtime, 3600))
+            self.world.call(self.world.leader, lambda controller: controller.runtime.pause.begin(3600))
         else:
             self.world.store.all("leases").pop(PAUSE, None)
 

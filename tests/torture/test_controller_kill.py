@@ -10,10 +10,11 @@ from contextlib import suppress
 
 import pytest
 
-from flexdriver import callouts, loopdev, sealing
-from flexdriver.control.site import VolumeNote
+from flexdriver._util import loopdev, sealing
 from flexdriver.errors import RefusedError
+from flexdriver.flex import callouts
 from flexdriver.locator import Chap
+from flexdriver.notes import VolumeNote
 from tests.node.machine import NODE, machine
 from tests.torture.test_node_kill import dies_at
 from tests.torture.world import SETTLE_TIME, Controller, Crash, World
@@ -133,11 +134,11 @@ class MortalWorld(World):
         self.traits["chap"] = CHAP
         self.array.sizes["new"] = 1
         self.restart()
-        self.site.change_note("new", lambda _: VolumeNote("array", "new", origin="empty"))
+        self.ports.change_note("new", lambda _: VolumeNote("array", "new", origin="empty"))
 
     @property
-    def site(self):
-        return self.controllers[self.leader].attacher.site
+    def ports(self):
+        return self.controllers[self.leader].attacher.ports
 
     def restart(self):
         self.moments = None
@@ -185,7 +186,7 @@ class MortalWorld(World):
                 name: [vars(device) for device in machine.devices.values()]
                 for name, machine in self.machines.items()
             },
-            "notes": self.site.notes(),
+            "notes": self.ports.notes(),
             "secrets": {name: secret["data"] for name, secret in self.store.all("secrets").items()},
             "hosts": {name: spec.get("hosts") for name, spec in records.items()},
             "requests": [
@@ -207,7 +208,7 @@ def attach_a_new_volume(world):
 def attach_beside_a_stale_device(world):
     """The new volume gets the number at which the node still has writes queued for v0."""
     world.array.maps.pop(("v0", "a"), None)
-    world.site.forget("v0")
+    world.ports.forget("v0")
     return "attach", "new", "a"
 
 

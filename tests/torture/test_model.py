@@ -10,14 +10,14 @@ from contextlib import nullcontext
 
 import pytest
 
-from flexdriver.control import config_watch
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.budget import Budget
-from flexdriver.control.failover import mover
-from flexdriver.control.failover.mover import Mover
 from flexdriver.control.host_queue import HostQueue
-from flexdriver.control.in_cluster import InCluster
 from flexdriver.control.in_flight import InFlight
+from flexdriver.controller import config_watch
+from flexdriver.controller.budget import Budget
+from flexdriver.controller.failover import edits, mover
+from flexdriver.controller.failover.mover import Mover
+from flexdriver.controller.ports import ClusterPorts
 from flexdriver.node import sweep
 from flexdriver.notes import VolumeNote
 from tests.torture.random_run import Run
@@ -123,12 +123,12 @@ GUARDS = {
         (55, "stalls", "array"),
     ),
     "rule 15: unknown holders": (
-        (InCluster, "knows", _returns(True)),
+        (ClusterPorts, "knows", _returns(True)),
         FALSE_FENCE,
         (8, "renamed hosts", "array"),
     ),
     "rule 15: finalizers": (
-        (mover, "force_delete", lambda api, pod: api.delete(pod, grace=0)),
+        (edits, "force_delete", lambda api, pod: api.delete(pod, grace=0)),
         "false event: FailedOver",
         (0, "finalizers", "array"),
     ),

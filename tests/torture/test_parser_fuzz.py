@@ -12,13 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flexdriver.callouts import CONTROLLER_SIDE, Call
-from flexdriver.control.server import parse_request
 from flexdriver.errors import DriverError, InputError
+from flexdriver.flex.callouts import CONTROLLER_SIDE, Call
+from flexdriver.flex.protocol import answer, encode, parse_options
+from flexdriver.flex.server import parse_request
 from flexdriver.locator import Locator
-from flexdriver.node import fs_options, mountinfo
+from flexdriver.model import FILE_SYSTEMS
+from flexdriver.node.fs.options import check_options
+from flexdriver.node.linux import mountinfo
 from flexdriver.node.transport import transport_for
-from flexdriver.protocol import FILE_SYSTEMS, answer, encode, parse_options
 
 SECRET = "c2VjcmV0LXBhc3N3b3Jk"
 AWKWARD = [bytes([byte]) for byte in b"{}[]\"',:=&?%#\\/.- \t\r\n\0\xff09a"]
@@ -90,7 +92,7 @@ def test_options_that_pass_are_what_was_sent_and_are_harmless(fuzz):
     def check(data):
         try:
             options = parse_options(os.fsdecode(data))
-            fs_options.check(options)
+            check_options(options)
         except InputError:
             return
         sent = json.loads(data)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from flexdriver.errors import BusyError, DisputedError
-from flexdriver.protocol import Options
+from flexdriver.flex.protocol import Options
 from tests.torture.kubernetes_model import TWIN
 from tests.torture.machine_model import Machine
 from tests.torture.world import CONFIG, TABLE, World

@@ -5,20 +5,20 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
+from flexdriver._util.threads import InTurn
 from flexdriver.backends import open_backend
 from flexdriver.config import ClusterConfig, Config
-from flexdriver.control import config_watch, service
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.config_watch import ConfigWatch
-from flexdriver.control.drift import Drift
-from flexdriver.control.failover.failover import Failover
-from flexdriver.control.failover.threads import InTurn
-from flexdriver.control.note_keeper import NoteKeeper
-from flexdriver.control.provisioning.grower import Grower
-from flexdriver.control.registrar import Registrar
-from flexdriver.control.runtime import Runtime
-from flexdriver.errors import DriverError, ThrottledError, UnreachableError
-from flexdriver.protocol import describe
+from flexdriver.controller import config_watch, reconciler
+from flexdriver.controller.config_watch import ConfigWatch
+from flexdriver.controller.drift import Drift
+from flexdriver.controller.failover.failover import Failover
+from flexdriver.controller.note_keeper import NoteKeeper
+from flexdriver.controller.provisioning.grower import Grower
+from flexdriver.controller.registrar import Registrar
+from flexdriver.controller.runtime import Runtime
+from flexdriver.errors import DriverError, ThrottledError, UnreachableError, describe
+from flexdriver.flex.front_end import FlexFrontEnd
 from tests.torture.api_model import ModelApi, Store, Watcher
 from tests.torture.invariants import Invariants, Violation
 from tests.torture.kubernetes_model import DRIVER, TWIN, Kubernetes
@@ -84,20 +84,20 @@ class Controller:
     def _start(self, clock):
         world = self.world
         api = ModelApi(world.store, world.step, world.delete_pod)
-        runtime = self.runtime = Runtime(world.config, api, self.master)
+        runtime = self.runtime = Runtime(world.config, api, self.master, FlexFrontEnd())
         runtime.events = _Events(world, self)
-        runtime.view.records.wait = self._wait_for_record
-        self.watcher = Watcher(world.store, [*runtime.view.mirrors, runtime.leadership._mirror])
+        runtime.cache.records.wait = self._wait_for_record
+        self.watcher = Watcher(world.store, [*runtime.cache.informers, runtime.leadership._informer])
         self.watcher.catch_up()
         self.config = ConfigWatch(runtime, clock)
         self.config.restore_names()
         self.attacher = runtime.attachers[DRIVER]
-        self.attacher.site.later = self.backlog.append
-        self.attacher.site.lock_volume = lambda name: nullcontext()
+        self.attacher.ports.later = self.backlog.append
+        self.attacher.ports.lock_volume = lambda name: nullcontext()
         for kind in Registrar, NoteKeeper, Grower:
             kind(runtime).start()
-        self.failover = runtime.failover = Failover(runtime, clock, _Threads(world))
-        self.drift = runtime.drift = Drift(self.failover)
+        self.failover = Failover(runtime, clock, _Threads(world))
+        self.drift = Drift(self.failover)
         for name in world.probed:
             self.failover.witnesses.see_probe(name, answered=True)
 
@@ -118,7 +118,7 @@ class Controller:
     def _wait_for_record(self, node, ready, seconds):
         self.world.step("wait", lambda: self.world.run_agent(node))
         self.watcher.catch_up()
-        record = self.runtime.view.records.get(node)
+        record = self.runtime.cache.records.get(node)
         return record if record and ready(record) else None
 
 
@@ -239,7 +239,7 @@ class World:
                 self.run_node(node)
             for controller in self.controllers.values():
                 controller.watcher.catch_up()
-                controller.failover.survey.look()
+                controller.failover.monitor.look()
 
     def call(self, master, action):
         """Return action(controller), or None if it failed."""
@@ -331,12 +331,12 @@ def _describe_unless_a_bug(error):
 
 SEAMS.put_throughout("flexdriver.", describe, _describe_unless_a_bug)
 SEAMS.put_throughout(
-    "flexdriver.control",
+    "flexdriver.controller",
     open_backend,
     lambda config, *_: UnreliableBackend(World.current, config, **World.current.traits),
 )
 SEAMS.put_throughout(
-    "flexdriver.control.runtime", Attacher, lambda *given: Attacher(*given, World.current.clock)
+    "flexdriver.controller.runtime", Attacher, lambda *given: Attacher(*given, World.current.clock)
 )
 SEAMS.put(config_watch, check_config=lambda **_: (World.current.config, []))
-SEAMS.put(service, WorkQueue=lambda *given: TurnQueue(Controller.starting, *given))
+SEAMS.put(reconciler, WorkQueue=lambda *given: TurnQueue(Controller.starting, *given))

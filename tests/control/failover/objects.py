@@ -2,7 +2,8 @@
 
 import msgspec
 
-from flexdriver.control.failover.situation import Situation, Use
+from flexdriver.controller.failover.view import NodeView
+from flexdriver.controller.front_end import Use
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 
 DRIVER = "flexdriver/array"
@@ -45,11 +46,11 @@ def pv(name, volume=None, **spec):
     }
 
 
-def situation(*pods, on=None, pvs=(), **fields):
+def view(*pods, on=None, pvs=(), **fields):
     """Each claim is bound to the PV of its name, which is ours unless pvs has it."""
     typed = tuple(msgspec.convert(each, Pod) for each in pods)
     known = {claim: pv(claim.removeprefix("ns/")) for each in typed for claim in each.claims}
     known |= {f"ns/{each['metadata']['name']}": each for each in pvs}
     known.pop("ns/unbound", None)
     bound = {claim: msgspec.convert(each, PersistentVolume) for claim, each in known.items()}
-    return Situation(msgspec.convert(on or node(), Node), frozenset([DRIVER]), typed, bound, **fields)
+    return NodeView(msgspec.convert(on or node(), Node), frozenset([DRIVER]), typed, bound, **fields)

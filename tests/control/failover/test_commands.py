@@ -7,9 +7,9 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from flexdriver.admin.failover import CheckFailover, Fence
 from flexdriver.cli import cli
-from flexdriver.control.failover import pause
-from flexdriver.control.failover.operations import CheckFailover, Fence
+from flexdriver.controller import pause
 from flexdriver.kube.objects import Lease, Node, PersistentVolume
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from flexdriver.control.failover.operations import Pause
+from flexdriver.admin.failover import Pause
 from flexdriver.errors import UnreachableError
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 from flexdriver.kube.records import NodeRecord
@@ -16,7 +16,7 @@ def test_a_cluster_in_order_is_left_as_it_is(world):
     world.run(300)
     assert world.is_untouched()
     assert (world.api.changes, world.events) == (changes, [])
-    assert world.attacher.census.holder_of("data") == "a"
+    assert world.attacher.holder_cache.holder_of("data") == "a"
 
 
 def test_a_mapping_that_kubernetes_forgot_goes_after_a_minute(world):
@@ -57,7 +57,7 @@ def test_a_volume_stuck_in_a_live_nodes_status_is_freed(world):
 def test_a_volume_unmapped_by_hand_is_cut_off_and_its_pod_restarted(world):
     world.array.maps.clear()
     world.run(31)
-    assert world.site.disks["a"] == set()
+    assert world.ports.disks["a"] == set()
     world.report("a", dead=["data"])
     world.run(1)
     assert world.pod("db").metadata.deletion_timestamp
@@ -78,10 +78,10 @@ def test_a_fence_is_not_taken_for_drift_when_the_node_returns(world):
 
 
 def test_a_storage_that_cannot_be_read_is_not_taken_for_empty(world):
-    lists = len(world.site.lists)
+    lists = len(world.ports.lists)
     world.array.hooks["holders"] = unreachable
     world.run(200)
-    assert (len(world.site.lists), world.events) == (lists, [])
+    assert (len(world.ports.lists), world.events) == (lists, [])
 
 
 def test_an_attachment_missing_from_the_nodes_status_is_put_back(world):

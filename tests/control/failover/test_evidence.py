@@ -3,7 +3,7 @@
 import pytest
 from prometheus_client import REGISTRY
 
-from flexdriver.control.failover.operations import CheckFailover, Fence, Pause, Resume
+from flexdriver.admin.failover import CheckFailover, Fence, Pause, Resume
 from flexdriver.errors import AbsentError, BusyError, RefusedError, ThrottledError, UnreachableError
 from flexdriver.kube.api import _failure
 from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod
@@ -91,9 +91,9 @@ def test_only_a_detach_that_the_storage_does_not_finish_is_hung(make_world, busy
     world = make_world({"power_off": True}, settle_time=5)
     off, too_many = give_switch(world), raising(_failure(429, b"{}"))
     owner, name, fault = {
-        "API server": (world.site, "save_request", too_many),
+        "API server": (world.ports, "save_request", too_many),
         "login": (world.backend, "unmap", too_many),
-        "lock": (world.site, "lock_volume", raising(BusyError("another operation has not ended"))),
+        "lock": (world.ports, "lock_volume", raising(BusyError("another operation has not ended"))),
         "rate limit": (world.backend, "unmap", raising(ThrottledError("slow down"))),
         "storage, briefly": (world.backend, "unmap", raising(BusyError("HTTP 409"))),
     }[busy]
@@ -254,10 +254,10 @@ def test_a_dead_mount_of_an_earlier_boot_restarts_no_pod(world):
 @pytest.mark.parametrize("answer", ["no such volume", "another host's name", "none"])
 def test_a_pod_in_quarantine_is_not_restarted_on_an_answer_that_proves_no_unmap(world, answer):
     world.failover.mover.quarantine(world.api.get(Node, "a"), "dead")
-    world.attacher.census.void("data")
+    world.attacher.holder_cache.void("data")
     if answer == "another host's name":
         world.array.maps = {("data", "renamed"): 0}
-        world.site.claimant = lambda host: host if host in set("abcde") else None
+        world.ports.node_of_host = lambda host: host if host in set("abcde") else None
     else:
         world.array.hooks["find"] = raising((UnreachableError if answer == "none" else AbsentError)(answer))
     world.run(10)
@@ -272,9 +272,9 @@ def test_a_pause_stops_the_way_back(world):
     world.api.edit(Node, "b", {"metadata": {**objects.DELETED, "finalizers": ["flexdriver.io/volumes"]}})
     world.power_on("a")
     world.report("a")
-    world.site.lists.clear()
+    world.ports.lists.clear()
     world.run(20)
-    assert world.site.lists == []
+    assert world.ports.lists == []
     assert not world.pod("other").metadata.deletion_timestamp
     assert world.said("a", "StillQuarantined: failover is paused")
     world.perform(Resume())
@@ -303,7 +303,7 @@ def test_a_pod_that_cannot_be_read_keeps_its_volume_and_its_power_and_holds_up_n
 def test_a_volume_whose_pv_cannot_be_read_is_not_left_behind(world):
     world.api.remove(Pod, "ns/db")
     world.api.remove(PersistentVolume, "data")
-    world.api.view.pvs.unreadable = frozenset(["data"])
+    world.api.cache.pvs.unreadable = frozenset(["data"])
     world.power_off("a")
     world.run(30)
     assert world.holders("data") == ["a"]
@@ -329,4 +329,4 @@ def test_an_operators_word_does_not_come_back_with_a_restore(make_world):
     world.run(5)
     for key, body in backup.items():
         store.put(*key, body)
-    assert not world.site.is_off(world.backend, world.attacher.host("a"))
+    assert not world.ports.is_off(world.backend, world.attacher.host("a"))

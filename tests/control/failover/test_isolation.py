@@ -2,24 +2,27 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import msgspec
 import pytest
 
+from flexdriver._util.deadline import attempts
+from flexdriver._util.threads import SideBySide
+from flexdriver.admin.dispatch import run_task
+from flexdriver.admin.failover import Fence
+from flexdriver.admin.volumes import CreateVolume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.failover.failover import Failover
-from flexdriver.control.failover.operations import Fence
-from flexdriver.control.failover.threads import SideBySide
-from flexdriver.control.tasks import TaskRunner
-from flexdriver.deadline import attempts
+from flexdriver.controller.failover.failover import Failover
+from flexdriver.controller.services import Services
+from flexdriver.controller.tasks import TaskRunner
 from flexdriver.errors import AbsentError, UnreachableError
 from flexdriver.kube.events import Events
 from flexdriver.kube.objects import Event, Node, PersistentVolume, Pod
 from flexdriver.kube.records import NodeRecord, Task
-from flexdriver.operations.volumes import CreateVolume
 from tests.control.failover import objects
 from tests.control.failover.test_evidence import findings, raising
-from tests.control.failover.world import Site
+from tests.control.failover.world import WorldPorts
 from tests.control.model import Array, ArrayBackend
 
 PATIENCE = 30
@@ -53,7 +56,7 @@ def hang():
 
 @pytest.fixture
 def threaded(world):
-    world.failover = world.runtime.failover = Failover(world.runtime, lambda: world.now, SideBySide())
+    world.failover = world.failover = Failover(world.runtime, lambda: world.now, SideBySide())
     world.drift.step = lambda: None
     world.run(2)
     return world
@@ -76,9 +79,9 @@ def failing_once():
 
 
 def add_backend(world, folder):
-    site = Site(folder / "second")
-    site.backend = "second"
-    attacher = world.runtime.attachers["flexdriver/second"] = Attacher(ArrayBackend(Array(), folder), site)
+    ports = WorldPorts(folder / "second")
+    ports.backend = "second"
+    attacher = world.runtime.attachers["flexdriver/second"] = Attacher(ArrayBackend(Array(), folder), ports)
     world.api.edit(NodeRecord, "a", {"spec": {"hosts": {"second": "a"}}})
     return attacher.backend
 
@@ -103,7 +106,7 @@ def submit(world, name, operation):
 def start_clones(world, hang, monkeypatch, count):
     world.runtime.leadership.on_takeover = lambda listener: None
     monkeypatch.setattr(CreateVolume, "run", hang)
-    TaskRunner(world.runtime).start()
+    TaskRunner(world.runtime, partial(run_task, Services(world.runtime, world.failover, world.drift))).start()
     clones = [submit(world, f"clone-{number}", CreateVolume("copy", 1)) for number in range(count)]
     wait_for(lambda: len(hang.callers) >= 8)
     return clones
@@ -134,9 +137,9 @@ def test_the_quarantine_outlasts_a_fence_that_is_under_way(threaded, hang):
 
 def test_a_volume_that_the_storage_never_answers_about_holds_up_no_evicted_pod(threaded, hang, monkeypatch):
     world = threaded
-    monkeypatch.setattr("flexdriver.control.failover.losses._PATIENCE", 0.05, raising=False)
+    monkeypatch.setattr("flexdriver.controller.failover.losses._PATIENCE", 0.05, raising=False)
     world.add_pod("other", "hangs")
-    world.attacher.census.void("hangs")
+    world.attacher.holder_cache.void("hangs")
     find = world.backend.find
     world.backend.find = lambda name: (name == "hangs" and hang(), find(name))[1]
     world.renewing.remove("a")
@@ -202,7 +205,7 @@ def test_an_event_needs_no_new_thread_and_one_that_was_lost_may_be_said_again(wo
 
 
 def test_a_watch_that_failover_does_not_need_holds_up_nothing(world):
-    world.api.view.classes.watching_since = None
+    world.api.cache.classes.watching_since = None
     world.power_off("a")
     world.run(15)
     assert world.has_moved()
@@ -217,11 +220,11 @@ def test_a_second_backend_of_which_the_node_has_nothing_does_not_keep_it_in_quar
     world.run(20)
     world.power_on("a")
     world.report("a")
-    world.site.silent.add("a")
+    world.ports.silent.add("a")
     world.run(20)
     assert world.is_quarantined()
     assert "has not answered" in findings(world)
-    world.site.silent.clear()
+    world.ports.silent.clear()
     world.run(6)
     assert not world.is_quarantined()
 
@@ -238,7 +241,7 @@ def test_clones_take_turns_and_fence_waits_for_none(threaded, hang, monkeypatch)
 
 def test_no_fault_holds_up_another_volume_or_the_admin(threaded, hang, monkeypatch, tmp_path):
     world, refusals = threaded, iter([True])
-    monkeypatch.setattr("flexdriver.control.failover.mover._OPERATORS_PATIENCE", 0.1, raising=False)
+    monkeypatch.setattr("flexdriver.controller.failover.mover._OPERATORS_PATIENCE", 0.1, raising=False)
     start_clones(world, hang, monkeypatch, 8)
     add_backend(world, tmp_path).find = raising(UnreachableError("the array is down"))
     world.add_pod("broken", "far")
@@ -260,7 +263,7 @@ def test_no_fault_holds_up_another_volume_or_the_admin(threaded, hang, monkeypat
 
 
 def test_fence_reports_a_volume_that_an_earlier_fence_still_waits_for(threaded, hang, monkeypatch):
-    monkeypatch.setattr("flexdriver.control.failover.mover._OPERATORS_PATIENCE", 0.1, raising=False)
+    monkeypatch.setattr("flexdriver.controller.failover.mover._OPERATORS_PATIENCE", 0.1, raising=False)
     on_unmap(threaded, data=hang)
     threaded.power_off("a")
     run_until(threaded, lambda: hang.callers)

@@ -6,7 +6,8 @@ from pathlib import Path
 import yaml
 from prometheus_client import REGISTRY
 
-import flexdriver.control.controller  # noqa: F401 - registers every metric
+import flexdriver.controller.process
+import flexdriver.flex.front_end  # noqa: F401 - the two register every metric
 
 ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/monitoring.md").read_text()

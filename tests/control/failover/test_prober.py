@@ -7,9 +7,8 @@ from contextlib import ExitStack
 import msgspec
 import pytest
 
-from flexdriver.control.failover.prober import Prober, knock
-from flexdriver.control.failover.verdict import judge
-from flexdriver.control.failover.witnesses import Witnesses
+from flexdriver.controller.failover.prober import Prober, knock
+from flexdriver.controller.failover.verdict import Witnesses, judge
 from flexdriver.kube.objects import Node
 
 

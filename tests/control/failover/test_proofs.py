@@ -2,7 +2,7 @@
 
 import pytest
 
-from flexdriver.control.failover.operations import Fence
+from flexdriver.admin.failover import Fence
 from flexdriver.errors import BusyError, RefusedError, UnreachableError
 from flexdriver.kube.objects import Lease, Node, Pod
 from flexdriver.kube.records import NodeRecord
@@ -46,7 +46,7 @@ def test_without_a_proof_nothing_moves_and_an_event_says_what_would_do(make_worl
     world.power_off("a")
     world.run(300)
     assert world.is_untouched()
-    assert not world.site.saved["data"].releasing
+    assert not world.ports.saved["data"].releasing
     assert off == set()
     assert world.said("db", "flexdriver fence a --confirm-off")
 
@@ -175,7 +175,7 @@ def test_an_operators_word_lasts_until_the_node_shows_life(make_world, life):
     assert world.has_moved()
     world.restart_controller()
     host = world.attacher.host("a")
-    assert world.site.is_off(world.backend, host)
+    assert world.ports.is_off(world.backend, host)
 
     if life == "boot":
         world.api.edit(NodeRecord, "a", {"status": {"bootID": "new"}})
@@ -184,7 +184,7 @@ def test_an_operators_word_lasts_until_the_node_shows_life(make_world, life):
     world.run(1)
     world.power_off("a")
     world.run(30)
-    assert not world.site.is_off(world.backend, host)
+    assert not world.ports.is_off(world.backend, host)
 
 
 def test_an_operator_can_do_as_the_event_says_at_once(make_world):

@@ -1,8 +1,8 @@
 import pytest
 
 from flexdriver.config import convert
-from flexdriver.control.failover.settings import FailoverSettings
-from flexdriver.control.failover.verdict import Guards, Signs, holds, is_suspect, judge, lease_limit
+from flexdriver.controller.failover.settings import FailoverSettings
+from flexdriver.controller.failover.verdict import Guards, Signs, is_suspect, judge, lease_limit, vetoes
 from flexdriver.errors import InputError
 
 
@@ -48,7 +48,7 @@ def test_the_lease_limit_follows_the_period_of_each_kubelet(duration, limit):
     ],
 )
 def test_guards(guards, names):
-    assert [hold.name for hold in holds(guards)] == names
+    assert [veto.name for veto in vetoes(guards)] == names
 
 
 @pytest.mark.parametrize(

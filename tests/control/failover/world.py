@@ -5,21 +5,24 @@ from types import SimpleNamespace
 
 import msgspec
 
+from flexdriver.admin.operation import OperationContext
 from flexdriver.config import ClusterConfig, Config
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.drift import Drift
-from flexdriver.control.failover.failover import Failover
-from flexdriver.control.failover.keys import quarantine_of
-from flexdriver.control.in_cluster import InCluster
+from flexdriver.controller.drift import Drift
+from flexdriver.controller.failover.failover import Failover
+from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.pause import Pause
+from flexdriver.controller.ports import ClusterPorts
+from flexdriver.controller.services import Services
 from flexdriver.errors import RefusedError
+from flexdriver.flex.front_end import FlexFrontEnd
+from flexdriver.flex.protocol import Options
+from flexdriver.kube.cache import Cache
 from flexdriver.kube.objects import Lease, Node, Object, PersistentVolume, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
-from flexdriver.kube.view import View
-from flexdriver.operations import Desk
-from flexdriver.protocol import Options
 from tests.control.failover import objects
 from tests.control.failover.objects import DRIVER
-from tests.control.model import Array, ArrayBackend, MemorySite
+from tests.control.model import Array, ArrayBackend, MemoryPorts
 from tests.torture.api_model import ModelApi, Store
 
 LEASES = "kube-node-lease"
@@ -30,7 +33,7 @@ class WatchedApi(ModelApi):
 
     def __init__(self):
         super().__init__(Store(self._show), lambda _, carry_out: carry_out(), self._end_pod)
-        self.view = View(self)
+        self.cache = Cache(self)
         self.stalled = False
         self.changes = []
         """The controller's own patches and deletions."""
@@ -66,15 +69,15 @@ class WatchedApi(ModelApi):
 
     def _show(self, plural, key):
         body = self.store.all(plural).get(key)
-        for mirror in self.view.mirrors:
-            if plural == mirror._kind.PLURAL and not self.stalled:
-                mirror._apply(key, body and msgspec.convert(body, mirror._kind))
+        for informer in self.cache.informers:
+            if plural == informer._kind.PLURAL and not self.stalled:
+                informer._apply(key, body and msgspec.convert(body, informer._kind))
 
 
-class Site(MemorySite):
-    later = InCluster.later
+class WorldPorts(MemoryPorts):
+    later = ClusterPorts.later
 
-    def claimant(self, host_id):
+    def node_of_host(self, host_id):
         return host_id
 
     def is_off(self, backend, host):
@@ -88,9 +91,9 @@ class World:
         self.now = 0.0
         self.api = WatchedApi()
         self.array = Array()
-        self.site = Site(folder)
+        self.ports = WorldPorts(folder)
         self.backend = ArrayBackend(self.array, folder, **traits)
-        self.attacher = Attacher(self.backend, self.site, lambda: self.now)
+        self.attacher = Attacher(self.backend, self.ports, lambda: self.now)
         self.events = []
         self.secrets = {}
         self.leading = True
@@ -100,14 +103,16 @@ class World:
             cluster=ClusterConfig(),
             node="master",
             api=self.api,
-            view=self.api.view,
+            cache=self.api.cache,
             events=SimpleNamespace(normal=self._say, warning=self._say),
             leadership=SimpleNamespace(acting=True, check=self._check_leading),
-            sites={"array": self.site},
+            ports={DRIVER: self.ports},
+            pause=Pause(self.api, ClusterConfig().namespace),
+            front_end=FlexFrontEnd(),
             attachers={DRIVER: self.attacher},
             read_secret=self.secrets.__getitem__,
         )
-        self.site.check_acting = self._check_leading
+        self.ports.check_acting = self._check_leading
         self.set_watching(True)
         for name in "abcde":
             self.api.put(Node, objects.node(name))
@@ -115,8 +120,8 @@ class World:
         self.restart_controller()
 
     def restart_controller(self):
-        self.failover = self.runtime.failover = Failover(self.runtime, lambda: self.now)
-        self.drift = self.runtime.drift = Drift(self.failover)
+        self.failover = Failover(self.runtime, lambda: self.now)
+        self.drift = Drift(self.failover)
         for name in "abcde":  # The prober's memory.
             self.failover.witnesses.see_probe(name, answered=True)
         self.run(2)
@@ -133,11 +138,14 @@ class World:
             self.drift.step()
 
     def perform(self, operation):
-        return operation.run(Desk(self.runtime.config, self.runtime.attachers, None, print, self.runtime))
+        services = Services(self.runtime, self.failover, self.drift)
+        return operation.run(
+            OperationContext(self.runtime.config, self.runtime.attachers, None, print, services)
+        )
 
     def set_watching(self, watching):
-        for mirror in self.api.view.mirrors:
-            mirror.watching_since = 1 if watching else None
+        for informer in self.api.cache.informers:
+            informer.watching_since = 1 if watching else None
 
     def add_volume(self, name, on=None, volume=None):
         self.array.sizes[volume or name] = 100
@@ -163,12 +171,12 @@ class World:
     def power_off(self, *names):
         self.renewing -= set(names)
         self.answering -= set(names)
-        self.site.silent |= set(names)
+        self.ports.silent |= set(names)
 
     def power_on(self, *names):
         self.renewing |= set(names)
         self.answering |= set(names)
-        self.site.silent -= set(names)
+        self.ports.silent -= set(names)
 
     def holders(self, volume):
         return [holder.id for holder in self.attacher.storage.holders(self.backend.find(volume))]

@@ -1,0 +1,1 @@
+"""Helpers that any layer may use. None of them is public."""

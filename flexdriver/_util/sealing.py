@@ -1,0 +1,33 @@
+"""Seals a volume's login so that only one node's agent can read it. Keys and boxes are base64."""
+
+import msgspec
+from nacl.encoding import Base64Encoder
+from nacl.exceptions import CryptoError
+from nacl.public import PrivateKey, PublicKey, SealedBox
+
+from flexdriver._util.redaction import conceal
+from flexdriver.errors import RefusedError
+from flexdriver.locator import Chap
+
+
+def new_private_key() -> str:
+    return PrivateKey.generate().encode(Base64Encoder).decode()
+
+
+def public_key(private_key: str) -> str:
+    return PrivateKey(private_key.encode(), Base64Encoder).public_key.encode(Base64Encoder).decode()
+
+
+def seal(chap: Chap, key: str) -> str:
+    box = SealedBox(PublicKey(key.encode(), Base64Encoder))
+    return box.encrypt(msgspec.json.encode(chap), Base64Encoder).decode()
+
+
+def unseal(sealed: str, private_key: str) -> Chap:
+    box = SealedBox(PrivateKey(private_key.encode(), Base64Encoder))
+    try:
+        chap = msgspec.json.decode(box.decrypt(sealed.encode(), Base64Encoder), type=Chap)
+    except (CryptoError, ValueError):
+        raise RefusedError("the volume's login was sealed to another key than this node's") from None
+    conceal(chap.password)
+    return chap

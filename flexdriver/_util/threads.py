@@ -1,0 +1,145 @@
+"""The only place that starts threads: `spawn` for one job or loop, and the rest for fanning out.
+
+Work by key goes through kube.workqueue. Every thread is a daemon, as all that it does can be repeated.
+"""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from flexdriver.errors import DriverError, UnreachableError, describe
+
+T = TypeVar("T")
+Job = Callable[[], object]
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+_GRACE_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+
+def spawn(name: str, job: Job) -> None:
+    """Raise RuntimeError if no thread is to be had."""
+    threading.Thread(target=job, name=name, daemon=True).start()
+
+
+class InTurn:
+    """Does each thing at once, in the caller's thread, as a test on one thread needs."""
+
+    def start(self, job: Job) -> None:
+        """Raise RuntimeError if no thread is to be had."""
+        job()
+
+    def start_or_run(self, job: Job) -> None:
+        self.start_each(lambda each: each(), [job])
+
+    def start_each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        """Whatever gets no thread is done in the caller's, once the rest has been started."""
+        for item in items:
+            work(item)
+
+    def each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        for item in items:
+            work(item)
+
+
+class SideBySide(InTurn):
+    def start(self, job: Job) -> None:
+        spawn("job", job)
+
+    def start_each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        left = []
+        for item in items:
+            try:
+                self.start(partial(work, item))
+            except RuntimeError:
+                left.append(item)
+        super().start_each(work, left)
+
+    def each(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        """Return when all have ended, and raise the first failure."""
+        if len(items) == 1:
+            work(items[0])
+            return
+        ended, errors = threading.Semaphore(0), []
+
+        def run(item: T) -> None:
+            try:
+                work(item)
+            except Exception as error:
+                errors.append(error)
+            finally:
+                ended.release()
+
+        self.start_each(run, items)
+        for _ in items:
+            ended.acquire()
+        if errors:
+            raise errors[0]
+
+
+def repeat(name: str, job: Job, period: float) -> Job:
+    """Start a thread that runs job once per period, whatever it raises. Return what ends its pause."""
+    hurry = threading.Event()
+
+    def loop() -> None:
+        while True:
+            started = time.monotonic()
+            hurry.clear()
+            try:
+                job()
+            except Exception as error:
+                log.warning("%s: %s", name, describe(error))
+            hurry.wait(max(0, started + period - time.monotonic()))
+
+    spawn(name, loop)
+    return hurry.set
+
+
+def side_by_side(
+    work: Callable[[K], V], items: Iterable[K], enough: Callable[[V], bool] | None = None
+) -> tuple[dict[K, V], dict[K, DriverError]]:
+    """Return the results and the failures of work, which must have a deadline of its own.
+
+    Once a result is enough, the others get as long again as it took, and a second. That tells a
+    dead path from a busy machine.
+    """
+    outcomes: queue.SimpleQueue[tuple[K, V | Exception]] = queue.SimpleQueue()
+
+    def attempt(item: K) -> None:
+        try:
+            outcomes.put((item, work(item)))
+        except Exception as error:
+            outcomes.put((item, error))
+
+    pending = dict.fromkeys(items)
+    started = time.monotonic()
+    SideBySide().start_each(attempt, list(pending))
+
+    results: dict[K, V] = {}
+    failures: dict[K, DriverError] = {}
+    end = None
+    while pending:
+        try:
+            item, outcome = outcomes.get(timeout=None if end is None else max(0, end - time.monotonic()))
+        except queue.Empty:
+            break
+        del pending[item]
+        if isinstance(outcome, DriverError):
+            failures[item] = outcome
+        elif isinstance(outcome, Exception):
+            raise outcome
+        else:
+            results[item] = outcome
+            if end is None and enough and enough(outcome):
+                end = 2 * time.monotonic() - started + _GRACE_SECONDS
+    return results, failures | dict.fromkeys(pending, UnreachableError("no answer"))
+
+
+on_each = SideBySide().each

@@ -1,0 +1,125 @@
+"""Runs programs: the host's, and this one afresh."""
+
+import logging
+import os
+import re
+import shlex
+import signal
+import subprocess
+from collections.abc import Container
+from pathlib import Path
+from typing import NoReturn
+
+from flexdriver._util.redaction import redact
+from flexdriver.errors import DriverError, UnreachableError
+
+# kubelet's own PATH often lacks the sbin folders.
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_MAX_QUOTED = 400
+_LOG_LINE = 4000
+_USAGE = re.compile(r"^usage:", re.IGNORECASE | re.MULTILINE)
+# A version banner, and mount's pointer to the kernel's log.
+_FILLER = re.compile(r"^\S+ [0-9.]+ \(\d+-\w+-\d{4}\)$|dmesg\(1\) may have .*", re.MULTILINE)
+_PACKAGES = {
+    "blkid": "util-linux",
+    "cp": "coreutils",
+    "dd": "coreutils",
+    "dmsetup": "dmsetup (Debian) or device-mapper (Red Hat)",
+    "e2fsck": "e2fsprogs",
+    "iscsiadm": "open-iscsi (Debian) or iscsi-initiator-utils (Red Hat)",
+    "mkfs.ext4": "e2fsprogs",
+    "mkfs.xfs": "xfsprogs",
+    "mount": "mount (Debian) or util-linux (Red Hat)",
+    "multipath": "multipath-tools (Debian) or device-mapper-multipath (Red Hat)",
+    "multipathd": "multipath-tools (Debian) or device-mapper-multipath (Red Hat)",
+    "resize2fs": "e2fsprogs",
+    "sync": "coreutils",
+    "umount": "mount (Debian) or util-linux (Red Hat)",
+    "wipefs": "util-linux",
+    "xfs_growfs": "xfsprogs",
+}
+
+log = logging.getLogger(__name__)
+
+
+class MissingToolError(DriverError):
+    def __init__(self, program: str) -> None:
+        package = _PACKAGES.get(program, "the package that has it")
+        super().__init__(f"{program} is not installed on this machine; install {package}")
+
+
+class ToolError(DriverError):
+    """A program ended with an exit code that its caller did not accept."""
+
+    def __init__(self, result: subprocess.CompletedProcess[str]) -> None:
+        self.code = result.returncode
+        """Negative for a signal."""
+        self.printed = result.stdout + result.stderr
+        self.output = _cause(result.stderr) or _cause(result.stdout)
+        """The part of what it printed that says why."""
+        if self.code < 0:
+            ending = f"was ended by signal {-self.code} ({signal.strsignal(-self.code)})"
+        else:
+            ending = f"failed with exit code {self.code}"
+        command = _abridged(shlex.join(result.args))
+        super().__init__(f"{result.args[0]} {ending}: {self.output or 'no message'} (ran: {command})")
+
+
+def _cause(printed: str) -> str:
+    """A tool that refuses its arguments says why first, and then prints its whole usage."""
+    return _abridged(" ".join(_FILLER.sub("", _USAGE.split(printed)[0]).split()))
+
+
+def _abridged(text: str) -> str:
+    """Keep both ends: some tools start with the cause, and some end with it."""
+    text, half = redact(text), _MAX_QUOTED // 2  # A secret that was cut in two would not be found.
+    return text if len(text) <= _MAX_QUOTED else f"{text[:half]} ... {text[-half:]}"
+
+
+def _log_output(argv: list[str], printed: str) -> None:
+    printed = redact(printed)
+    for start in range(0, len(printed), _LOG_LINE):
+        log.info("%s printed: %s", argv[0], printed[start : start + _LOG_LINE])
+
+
+def search_path() -> str:
+    return os.pathsep.join(filter(None, [os.environ.get("PATH"), _SYSTEM_PATH]))
+
+
+def run(
+    *command: str | os.PathLike[str],
+    timeout: float | None = 30,
+    accept: Container[int] = (0,),
+    stdin: str = "",
+) -> subprocess.CompletedProcess[str]:
+    """Run a program with its output captured. Secrets go in stdin, never in command."""
+    argv = [os.fspath(part) for part in command]
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**os.environ, "PATH": search_path(), "LC_ALL": "C"},
+            encoding="utf-8",
+            errors="replace",
+        )
+    except FileNotFoundError:
+        raise MissingToolError(argv[0]) from None
+    try:
+        stdout, stderr = process.communicate(stdin, timeout)
+    except subprocess.TimeoutExpired as late:
+        # subprocess.run would wait here, for ever if the program is stuck in queued I/O.
+        process.kill()
+        _log_output(argv, ((late.stdout or b"") + (late.stderr or b"")).decode(errors="replace"))
+        raise UnreachableError(f"{argv[0]} did not finish within {timeout:g} s") from None
+    result = subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
+    if result.returncode not in accept:
+        _log_output(argv, stdout + stderr)
+        raise ToolError(result)
+    return result
+
+
+def start_again() -> NoReturn:
+    """Replace this process with its own command line, which in a bundle begins with the loader."""
+    os.execv("/proc/self/exe", Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1])

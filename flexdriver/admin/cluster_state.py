@@ -1,0 +1,151 @@
+"""The cluster and its storage at one moment."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import msgspec
+
+from flexdriver._util.names import UBIQUITY_DRIVER
+from flexdriver.admin.storage import InspectStorage, StorageReport
+from flexdriver.admin.tasks import run_in_controller
+from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.leadership import master_of
+from flexdriver.errors import DriverError
+from flexdriver.findings import Finding
+from flexdriver.kube.api import Api, UnreadableError
+from flexdriver.kube.objects import (
+    Condition,
+    Event,
+    Lease,
+    Node,
+    Object,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    Pod,
+    StorageClass,
+)
+from flexdriver.kube.records import NodeRecord
+
+T = TypeVar("T", bound=Object)
+
+
+@dataclass
+class ClusterState:
+    """Each dict is by the object's key."""
+
+    nodes: dict[str, Node] = field(default_factory=dict)
+    records: dict[str, NodeRecord] = field(default_factory=dict)
+    pods: dict[str, Pod] = field(default_factory=dict)
+    claims: dict[str, PersistentVolumeClaim] = field(default_factory=dict)
+    pvs: dict[str, PersistentVolume] = field(default_factory=dict)
+    classes: dict[str, StorageClass] = field(default_factory=dict)
+    warnings: list[Event] = field(default_factory=list)
+    leader: str = ""
+    """The master whose controller-manager leads, if there is an election."""
+    report: StorageReport | None = None
+    silence: str = ""
+    """Why there is no report."""
+    unreadable: list[UnreadableError] = field(default_factory=list)
+
+    def is_ours(self, driver: str) -> bool:
+        """Say whether a driver is, or is evidently meant to be, one of this installation's."""
+        known = self.report.drivers if self.report else [UBIQUITY_DRIVER]
+        return driver in known or driver.startswith("flexdriver/")
+
+    def pv_of(self, claim: PersistentVolumeClaim) -> PersistentVolume | None:
+        return self.pvs.get(claim.spec.volume_name)
+
+    def claim_of(self, pv: PersistentVolume) -> PersistentVolumeClaim | None:
+        wanted = pv.spec.claim_ref
+        claim = self.claims.get(f"{wanted.namespace}/{wanted.name}") if wanted else None
+        return claim if claim and claim.spec.volume_name == pv.name else None
+
+    def users(self, claim: PersistentVolumeClaim | None) -> list[Pod]:
+        return self._pods_by_claim.get(claim.key, []) if claim else []
+
+    def attached_to(self, pv: PersistentVolume) -> list[str]:
+        """The nodes that have it, according to Kubernetes."""
+        return self._nodes_by_attachment.get(pv.attachment, [])
+
+    def is_down(self, node: str) -> bool:
+        ready = condition(self.nodes[node].status.conditions, "Ready") if node in self.nodes else None
+        return ready is None or ready.status != "True"
+
+    def is_quarantined(self, node: str) -> bool:
+        return node in self.nodes and quarantine_of(self.nodes[node]) is not None
+
+    def agent_findings(self, node: str) -> list[Finding]:
+        published = self.records[node].status.findings if node in self.records else ()
+        return msgspec.convert(published, list[Finding])
+
+    def last_warning(self, subject: Object, prefix: tuple[str, ...] = ("",), mentioning: str = "") -> str:
+        """Return the message of a subject's latest warning, among those whose reason begins so."""
+        events = [
+            event
+            for event in self.warnings
+            if event.involved_object.uid == subject.metadata.uid
+            and event.reason.startswith(prefix)
+            and mentioning in event.message
+        ]
+        return max(events, key=lambda event: str(event.last_timestamp or "")).message if events else ""
+
+    @cached_property
+    def driver_pods(self) -> dict[str, list[Pod]]:
+        """flexdriver's own pods, by component: "node" or "controller"."""
+        pods: dict[str, list[Pod]] = {}
+        for pod in self.pods.values():
+            labels = pod.metadata.labels
+            if labels.get("app.kubernetes.io/name") == "flexdriver":
+                pods.setdefault(labels.get("app.kubernetes.io/component", ""), []).append(pod)
+        return pods
+
+    @cached_property
+    def _pods_by_claim(self) -> dict[str, list[Pod]]:
+        users: dict[str, list[Pod]] = {}
+        for pod in self.pods.values():
+            if pod.status.phase not in ("Succeeded", "Failed"):
+                for key in pod.claims:
+                    users.setdefault(key, []).append(pod)
+        return users
+
+    @cached_property
+    def _nodes_by_attachment(self) -> dict[str, list[str]]:
+        nodes: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            for volume in node.status.volumes_attached:
+                nodes.setdefault(volume.name, []).append(node.name)
+        return nodes
+
+
+def condition(conditions: tuple[Condition, ...], kind: str) -> Condition | None:
+    return next((each for each in conditions if each.type == kind), None)
+
+
+def read_cluster(api: Api, check: bool = False) -> ClusterState:
+    """Read Kubernetes, and ask the controller about the storage. Its silence is part of the picture."""
+
+    unreadable: list[UnreadableError] = []
+
+    def read(kind: type[T]) -> dict[str, T]:
+        return {item.key: item for item in api.all(kind, pass_over=unreadable.append)}
+
+    records = read(NodeRecord)  # First: it fails at once where flexdriver is not installed.
+    try:
+        report, silence = run_in_controller(api, InspectStorage(check)), ""
+    except DriverError as error:
+        report, silence = None, str(error)
+    lease = api.get(Lease, "kube-controller-manager", "kube-system")
+    return ClusterState(
+        nodes=read(Node),
+        records=records,
+        pods=read(Pod),
+        claims=read(PersistentVolumeClaim),
+        pvs=read(PersistentVolume),
+        classes=read(StorageClass),
+        warnings=api.all(Event, fields="type=Warning", pass_over=lambda error: None),
+        leader=master_of(lease) if lease else "",
+        report=report,
+        silence=silence,
+        unreadable=unreadable,
+    )

@@ -1,0 +1,245 @@
+"""The operator's commands, as the acting controller runs them."""
+
+from datetime import datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from flexdriver._util.names import check_name
+from flexdriver.admin.operation import Operation, OperationContext
+from flexdriver.controller.failover import edits
+from flexdriver.controller.failover.failover import Failover
+from flexdriver.controller.failover.keys import CONFIRMED_OFF, REJOINING, is_deleted, opted_out, quarantine_of
+from flexdriver.controller.failover.mover import Order
+from flexdriver.controller.failover.plan import Plan, plan_moves
+from flexdriver.controller.failover.verdict import Veto, vetoes
+from flexdriver.controller.failover.view import NodeView
+from flexdriver.errors import BusyError, InputError, RefusedError
+from flexdriver.findings import Finding
+from flexdriver.kube.objects import Node
+
+
+class MoveRow(Struct, frozen=True):
+    volumes: list[str]
+    pods: list[str]
+    error: str = ""
+
+
+class StayRow(Struct, frozen=True):
+    pod: str
+    why: str
+
+
+class FenceReport(Struct, frozen=True):
+    node: str
+    state: str
+    dry_run: bool
+    moves: list[MoveRow] = []
+    stays: list[StayRow] = []
+    overrules: list[str] = []
+
+
+class NodeRow(Struct, frozen=True):
+    name: str
+    state: str
+    lease_age: float
+    silence: float | None
+    quarantined: bool
+    notes: list[str]
+
+
+class Status(Struct, frozen=True):
+    controller: str
+    mode: str
+    paused_until: datetime | None
+    holds: list[str]
+    nodes: list[NodeRow]
+
+
+class Fence(Operation[FenceReport], frozen=True):
+    NAME = "fence"
+
+    node: str
+    dry_run: bool = False
+    confirm_off: bool = False
+    approved: list[str] | None = None
+    """The PVs that the operator was shown. Any that came later stay."""
+    approved_state: str = ""
+    """The node's state that the operator was shown."""
+
+    def run(self, context: OperationContext) -> FenceReport:
+        failover = context.services.failover
+        monitor = failover.monitor
+        if monitor.guards.stale:
+            raise BusyError("the controller's view of the API server is stale; try again")
+        renew_time = monitor.witnesses.renew_time(check_name(self.node, "node"))
+        view = monitor.fresh_view(self.node, pass_over=True)
+        if view is None and not (self.confirm_off and context.services.runtime.cache.records.get(self.node)):
+            raise InputError(f"there is no node {self.node}; see `kubectl get nodes`")
+        state = monitor.state(self.node)
+        if self.approved_state in ("dead", "overdue") and (
+            state == "alive" or monitor.has_renewed(self.node, renew_time)
+        ):
+            raise RefusedError(f"{self.node} has come back since the plan was shown; nothing was changed")
+        if self.confirm_off:
+            failover.proofs.confirm(self.node, dry_run=self.dry_run)
+        if view is None:  # Kubernetes' detach, or drift repair, goes on from here.
+            return FenceReport(self.node, "deleted", self.dry_run)
+        if self.dry_run:
+            return self._report(failover, view, plan_moves(view), {})
+        plan = self._as_approved(plan_moves(view))
+        why = "an operator ran `flexdriver fence`"
+        order = Order(view, plan.moves, state, why, renew_time, by_operator=True)
+        failures = failover.mover.carry_out(order) if plan.moves else {}
+        return self._report(failover, view, plan, {use.pv: why for use, why in failures.items()})
+
+    def _as_approved(self, plan: Plan) -> Plan:
+        if self.approved is None:
+            return plan
+        moves = (move for move in plan.moves if all(use.pv in self.approved for use in move.volumes))
+        return replace(plan, moves=tuple(moves))
+
+    def _report(
+        self, failover: Failover, view: NodeView, plan: Plan, failures: dict[str, str]
+    ) -> FenceReport:
+        moves = [
+            MoveRow(
+                volumes=[use.pv for use in move.volumes],
+                pods=[pod.key for pod in move.pods],
+                error="; ".join(failures[use.pv] for use in move.volumes if use.pv in failures),
+            )
+            for move in plan.moves
+        ]
+        stays = [StayRow(stay.pod.key, stay.why) for stay in plan.stays]
+        if plan.kept:
+            unknown = [pod.key for pod in view.pods if view.unknown_claims(pod)]
+            others = {*unknown, *view.unreadable_pods} - {stay.pod for stay in stays}
+            stays += [StayRow(key, plan.why_kept) for key in sorted(others)]
+        overrules = [veto.why for veto in failover.monitor.vetoes(view.node)]
+        return FenceReport(
+            self.node, failover.monitor.state(self.node), self.dry_run, moves, stays, overrules
+        )
+
+
+class ShowStatus(Operation[Status], frozen=True):
+    NAME = "failover-status"
+
+    def run(self, context: OperationContext) -> Status:
+        failover, runtime = context.services.failover, context.services.runtime
+        nodes = sorted(runtime.cache.nodes.values(), key=lambda node: node.name)
+        return Status(
+            controller=runtime.node,
+            mode=failover.settings.mode,
+            paused_until=runtime.pause.until(),
+            holds=[veto.why for veto in _cluster_vetoes(failover)],
+            nodes=[_row(failover, node) for node in nodes],
+        )
+
+
+class Pause(Operation[Status], frozen=True):
+    NAME = "failover-pause"
+
+    seconds: float
+
+    def run(self, context: OperationContext) -> Status:
+        context.services.runtime.pause.begin(self.seconds)
+        return ShowStatus().run(context)
+
+
+class Resume(Operation[Status], frozen=True):
+    NAME = "failover-resume"
+
+    def run(self, context: OperationContext) -> Status:
+        context.services.runtime.pause.end()
+        context.services.drift.budget.approve()
+        return ShowStatus().run(context)
+
+
+class Lift(Operation[bool], frozen=True):
+    """Safe at any time: the taint only steers the scheduler, and a node is cleaned before every map."""
+
+    NAME = "failover-lift"
+
+    node: str
+
+    def run(self, context: OperationContext) -> bool:
+        runtime = context.services.runtime
+        if (node := runtime.api.get(Node, check_name(self.node, "node"))) is None:
+            raise InputError(f"there is no node {self.node}; see `kubectl get nodes`")
+        if lifted := edits.lift_quarantine(runtime.api, self.node):
+            runtime.events.warning(node, "QuarantineLifted", "an operator ended the quarantine")
+        return lifted
+
+
+class CheckFailover(Operation[list[Finding]], frozen=True):
+    """Could a dead node's volumes move right now?"""
+
+    NAME = "failover-check"
+
+    def run(self, context: OperationContext) -> list[Finding]:
+        failover = context.services.failover
+        nodes = context.services.runtime.cache.nodes.values()
+        findings = [
+            Finding(
+                "error" if veto.name in ("stale", "majority") else "warning",
+                "failover",
+                f"nothing moves: {veto.why}",
+            )
+            for veto in _cluster_vetoes(failover)
+        ]
+        if why := failover.why_not_working():
+            findings.append(Finding("error", "failover", why, "read the controller's log, then restart it"))
+        findings += [
+            Finding("warning", f"node {node.name}", REJOINING)
+            for node in nodes
+            if is_deleted(node) and failover.monitor.state(node.name) == "alive"
+        ]
+        if unprobed := sorted(node.name for node in nodes if failover.witnesses.silence(node.name) is None):
+            message = (
+                f"no probe has ever been answered by {', '.join(unprobed)}; their pods move only once evicted"
+            )
+            findings.append(Finding("warning", "failover", message, "let the masters reach kubelet's port"))
+        for name, trouble in sorted(failover.monitor.troubles.copy().items()):
+            findings += [Finding("error", f"node {name}", f"cannot move {why}") for why in trouble.failures]
+            findings += [Finding("error", f"node {name}", why) for why in trouble.blocks]
+            if trouble.quarantine:
+                message, remedy = (
+                    f"still in quarantine: {trouble.quarantine}",
+                    f"or `flexdriver failover lift {name}`",
+                )
+                findings.append(Finding("warning", f"node {name}", message, f"mend that, {remedy}"))
+        settings = failover.settings
+        if unknown := sorted(settings.fence_agents.keys() - {node.name for node in nodes}):
+            findings.append(
+                Finding("warning", "failover", f"failover.fence_agents names no Node: {', '.join(unknown)}")
+            )
+        unfenced = sorted(
+            each.ports.backend for each in context.attachers.values() if not each.backend.can_fence
+        )
+        if unfenced and not (settings.power_off or settings.fence_agents):
+            message = (
+                f"{', '.join(unfenced)} cannot fence, so a dead node's volumes wait for proof that it is off"
+            )
+            findings.append(Finding("warning", "failover", message, "set up failover.fence_agents"))
+        return findings or [Finding("ok", "failover", f"on, and all {len(nodes)} nodes have answered probes")]
+
+
+def _cluster_vetoes(failover: Failover) -> list[Veto]:
+    return vetoes(failover.monitor.guards_now())
+
+
+def _row(failover: Failover, node: Node) -> NodeRow:
+    monitor = failover.monitor
+    signs = monitor.witnesses.signs(node.name, monitor.clock())
+    record, trouble = monitor.runtime.cache.records.get(node.name), monitor.troubles.get(node.name)
+    notes = ["opted out"] if opted_out(node) else []
+    if record and CONFIRMED_OFF in record.metadata.annotations:
+        notes.append("confirmed off")
+    if trouble:
+        notes += [f"held: {trouble.veto.name}"] if trouble.veto else []
+        notes += [f"pods left alone: {trouble.left_alone}"] if trouble.left_alone else []
+        notes += trouble.failures + trouble.blocks
+    quarantined = quarantine_of(node) is not None
+    return NodeRow(
+        node.name, monitor.state(node.name), round(signs.lease_age, 1), signs.silence, quarantined, notes
+    )

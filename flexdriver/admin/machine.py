@@ -1,0 +1,124 @@
+"""What is wrong with this machine. doctor asks here, and the agent publishes the answer."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from flexdriver._util import tools
+from flexdriver.backends import uses_san
+from flexdriver.config import Config
+from flexdriver.errors import DriverError
+from flexdriver.findings import Finding, Level
+from flexdriver.node import identity
+from flexdriver.node.latest import read_locator
+from flexdriver.node.linux import multipath
+from flexdriver.node.state import state_files
+from flexdriver.node.transports.iscsi import INITIATOR_FILE
+from flexdriver.notes import read_note
+
+_TOOLS = ("mount", "umount", "blkid", "wipefs", "mkfs.ext4", "e2fsck", "resize2fs")
+_XFS_TOOLS = ("mkfs.xfs", "xfs_growfs")
+_ANY_DISK = {
+    "devnode": ("sdb", "sdm", "sdz"),
+    "wwid": ("3600507680c8081d1e000000000000a3f", "20017380006c00036"),
+}
+"""A pattern that matches all of these leaves no array's disks."""
+_CLASSES = {"alpha": "A-Za-z", "lower": "a-z", "digit": "0-9", "alnum": "A-Za-z0-9", "xdigit": "0-9A-Fa-f"}
+
+
+def machine_findings(config: Config) -> list[Finding]:
+    findings = [*_missing(_TOOLS, "error"), *_missing(_XFS_TOOLS, "warning")]
+    findings += state_findings(config.state_dir)
+    if any(uses_san(backend.type) for backend in config.all_backends()):
+        findings += _san_findings()
+    return findings
+
+
+def _missing(programs: tuple[str, ...], level: Level) -> Iterator[Finding]:
+    for program in programs:
+        if not shutil.which(program, path=tools.search_path()):
+            message, _, remedy = str(tools.MissingToolError(program)).partition("; ")
+            yield Finding(level, "host tools", message, remedy)
+
+
+def _san_findings() -> Iterator[Finding]:
+    if not (identity.iqns() or identity.wwpns()):
+        remedy = (
+            f"install open-iscsi, and check that {INITIATOR_FILE} has a line InitiatorName=IQN, "
+            "unless this machine is to run no pods with SAN volumes"
+        )
+        yield Finding(
+            "warning", "initiators", "there is no iSCSI initiator name and no Fibre Channel port", remedy
+        )
+        return
+    yield from initiator_findings(identity.iqns())
+    if not identity.wwpns():
+        yield from _missing(("iscsiadm",), "error")
+        if "@ISCSIADM_ABSTRACT_NAMESPACE" not in Path("/proc/net/unix").read_text(errors="replace"):
+            yield Finding("error", "iSCSI", "iscsid is not running", "systemctl enable --now iscsid")
+    try:
+        multipath.require_daemon()
+        settings = tools.run("multipathd", "show", "config", "local", timeout=10).stdout
+    except DriverError as error:
+        yield Finding("error", "multipath", str(error), "systemctl enable --now multipathd")
+    else:
+        yield from multipath_findings(settings)
+
+
+def initiator_findings(names: tuple[str, ...]) -> Iterator[Finding]:
+    for name in names:
+        if re.search(r"""[\s"'#]""", name):
+            message = f"iscsid takes all of {name!r} for this machine's name, quotes and comments included"
+            remedy = f"leave only the name after InitiatorName= in {INITIATOR_FILE}, and restart iscsid"
+            yield Finding("warning", "initiators", message, remedy)
+
+
+def multipath_findings(settings: str) -> Iterator[Finding]:
+    """Judge the output of `multipathd show config`."""
+    sections = dict(re.findall(r"^(\w+) \{\n(.*?)^\}", settings, re.MULTILINE | re.DOTALL))
+    if re.search(r"^\t(devnode|wwid|device)", sections.get("blacklist_exceptions", ""), re.MULTILINE):
+        return
+    for key, pattern in re.findall(
+        r'^\t(devnode|wwid) "?(.*?)"?$', sections.get("blacklist", ""), re.MULTILINE
+    ):
+        if all(_blacklists(pattern, name) for name in _ANY_DISK[key]):
+            remedy = "add the array to blacklist_exceptions in /etc/multipath.conf"
+            yield Finding("error", "multipath", f"its blacklist hides every SCSI disk by {key}", remedy)
+            return
+
+
+def _blacklists(pattern: str, name: str) -> bool:
+    """multipath takes POSIX's regular expressions, a lone * for anything, and a leading ! for "not"."""
+    expression = ".*" if pattern == "*" else pattern.removeprefix("!")
+    for posix, python in _CLASSES.items():
+        expression = expression.replace(f"[:{posix}:]", python)
+    try:
+        return bool(re.search(expression, name)) != pattern.startswith("!")
+    except re.error:
+        return False
+
+
+def state_findings(state_dir: Path) -> Iterator[Finding]:
+    with suppress(FileNotFoundError, PermissionError):
+        room = os.statvfs(state_dir)
+        is_full = not room.f_bfree or (room.f_files and not room.f_ffree)
+        if is_full or room.f_flag & os.ST_RDONLY:
+            message = f"{state_dir} is {'full' if is_full else 'read-only'}, so no volume can be mounted here"
+            yield Finding("error", "state_dir", message, "make it writable; mounted volumes are not affected")
+    for read in _readers(state_dir):
+        try:
+            with suppress(FileNotFoundError, PermissionError):
+                read()
+        except DriverError as error:
+            message, _, remedy = str(error).rpartition("; ")
+            yield Finding("error", "state_dir", message, remedy)
+
+
+def _readers(state_dir: Path) -> Iterator[Callable[[], object]]:
+    yield from (file.read for file in state_files(state_dir))
+    yield from (partial(read_locator, path) for path in state_dir.glob("node/locators/*/*.locator"))
+    yield from (partial(read_note, path) for path in state_dir.glob("control/*/notes-v1/*.json"))

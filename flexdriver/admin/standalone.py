@@ -1,0 +1,141 @@
+"""The one-writer rule's ports where there is no cluster: this process, this machine's files, file locks."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import msgspec
+
+from flexdriver._util.files import file_for, write_atomically
+from flexdriver._util.names import this_node
+from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Node
+from flexdriver.control.ports import Ports, Request
+from flexdriver.errors import DisputedError, DriverError, RefusedError
+from flexdriver.locator import Chap, Locator
+from flexdriver.notes import VolumeNote, read_note
+
+
+class Standalone(Ports):
+    """Other machines are unknown here, so the guards that rest on their reports are the caller's duty."""
+
+    has_agents = False
+    watches_mounts = False
+
+    def __init__(self, backend: AnyBackend, node_is_clean: bool = False) -> None:
+        self.backend, self.state_dir = backend.context.name, backend.context.state_dir
+        self._requests: dict[str, dict[str, Request]] = {}
+        self._needs_cleaning = backend.stale_devices_revive
+        self._node_is_clean = node_is_clean
+        self._notes = self.state_dir / "control" / self.backend / "notes-v1"
+
+    def check_acting(self) -> None:
+        """There is no election."""
+
+    def lock_host(self, node: str) -> AbstractContextManager[None]:
+        return self._lock("node", node) if self._needs_cleaning else nullcontext()
+
+    def node(self, name: str) -> Node:
+        if name != this_node():
+            return Node(name)
+        from flexdriver.node import identity
+
+        return Node(name, identity.iqns(), identity.wwpns())
+
+    def register_host(self, host: Host) -> None:
+        """Nothing keeps it."""
+
+    def node_of_host(self, host_id: str) -> str | None:
+        return None
+
+    def host_of_node(self, node: str) -> str | None:
+        return None
+
+    def knows(self, holder: Holder, besides: str) -> bool:
+        return True
+
+    def machine_key(self, node: str) -> str:
+        return ""
+
+    def mounted_on(self, name: str) -> dict[str, int]:
+        return {}
+
+    def has_other_user(self, node: str, volume: str, pv: str) -> bool:
+        return False
+
+    def is_off(self, backend: AnyBackend, host: Host) -> bool:
+        return backend.is_off(host)
+
+    def save_request(self, node: str, token: str, request: Request | None) -> None:
+        """In memory: a lost request is forgotten when the command ends."""
+        if request:
+            self._requests.setdefault(node, {})[token] = request
+        else:
+            self._requests.get(node, {}).pop(token, None)
+
+    def requests(self, node: str) -> dict[str, Request]:
+        return self._requests.get(node, {}).copy()
+
+    def nodes_with(self, request: Request) -> set[str]:
+        return {node for node, saved in self._requests.copy().items() if request in saved.copy().values()}
+
+    def clean(self, node: str, read: Callable[[], list[Locator]]) -> None:
+        if self._needs_cleaning and node != this_node() and not self._node_is_clean:
+            raise RefusedError(
+                f"{node} may still have writes queued for a volume that it has lost, and only {node} can "
+                "discard them: run this there, or pass --node-is-clean if it has been rebooted since"
+            )
+        self.announce(node, read)
+
+    def announce(self, node: str, read: Callable[[], list[Locator]]) -> None:
+        if self._needs_cleaning and node == this_node():
+            from flexdriver.node.sweep import sweep
+
+            if kept := sweep(self.state_dir, self.backend, read(), self._was_taken):
+                raise DisputedError(node, kept)
+
+    def _was_taken(self, volume: str, locator: Locator) -> bool:
+        note = self.note(volume)
+        return note is not None and note.has_taken_from(this_node(), locator)
+
+    def later(self, job: Callable[[], None]) -> None:
+        job()
+
+    def pending_list_omits(self, node: str, locator: Locator) -> bool:
+        return False
+
+    def may_have_leftovers(self, node: str, pv: str) -> bool:
+        return self._needs_cleaning and node == this_node()
+
+    def hand_over(self, node: str, pv: str, access: Access) -> None:
+        if access.chap and node == this_node():
+            from flexdriver.node.logins import save_chap
+
+            save_chap(self.state_dir, self.backend, access.locator.disk, access.chap)
+
+    def note(self, name: str) -> VolumeNote | None:
+        with suppress(FileNotFoundError):
+            return read_note(file_for(self._notes, name, ".json"))
+        return None
+
+    def notes(self) -> list[VolumeNote]:
+        notes = []
+        for path in self._notes.glob("*.json"):
+            with suppress(DriverError):  # Work on that one volume fails, and names the file.
+                notes.append(read_note(path))
+        return notes
+
+    def change_note(self, name: str, change: Callable[[VolumeNote], VolumeNote]) -> None:
+        with self._lock("note", name):
+            note = change(self.note(name) or VolumeNote(self.backend, name))
+            write_atomically(file_for(self._notes, name, ".json"), msgspec.json.encode(note))
+
+    def forget(self, name: str) -> None:
+        for suffix in (".login", ".json"):
+            file_for(self._notes, name, suffix).unlink(missing_ok=True)
+
+    def keep_login(self, name: str, chap: Chap) -> None:
+        write_atomically(file_for(self._notes, name, ".login"), msgspec.json.encode(chap))
+
+    def kept_login(self, name: str) -> Chap | None:
+        with suppress(FileNotFoundError):
+            return msgspec.json.decode(file_for(self._notes, name, ".login").read_bytes(), type=Chap)
+        return None

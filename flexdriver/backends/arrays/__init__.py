@@ -1,0 +1,31 @@
+"""The base of the array backends whose API can neither look a volume up by name nor rename it."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from flexdriver.backends.arrays.luns import LunNumbers
+from flexdriver.backends.arrays.names import Disk, Names
+from flexdriver.backends.base import Backend, Context, S, Volume
+
+
+class ListedArray(Backend[S]):
+    max_label: ClassVar[int]
+    """The longest name that the array takes."""
+
+    def __init__(self, context: Context, settings: S) -> None:
+        super().__init__(context, settings)
+        self._names = Names(context, self.max_label)
+        self._luns = LunNumbers(context)
+
+    def find(self, name: str) -> Volume:
+        return self._names.find(name, self._disks())
+
+    def volumes(self) -> list[Volume]:
+        return self._names.ours(self._disks())
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        return self._names.adopt_by_table(reference, name, self._disks())
+
+    @abstractmethod
+    def _disks(self) -> list[Disk]:
+        """Return every volume, whoever it belongs to."""

@@ -1,0 +1,132 @@
+"""LUN numbers, portals and logins, for the backends whose hosts speak SCSI."""
+
+import ipaddress
+import random
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from flexdriver._util.files import locked
+from flexdriver._util.names import digest
+from flexdriver.backends.base import Access, Context, Holder, Host, Volume
+from flexdriver.backends.history import remembered
+from flexdriver.backends.http import HttpSettings, Url
+from flexdriver.errors import RefusedError
+from flexdriver.locator import Chap, Locator
+
+NUMBERS = range(1, 256)  # Higher ones depend on the array's addressing mode, and 0 is special to many.
+_WAIT = 300  # Seconds in a queue of maps, each of which may take a few.
+
+
+class ArraySettings(HttpSettings, frozen=True, kw_only=True):
+    url: Url
+    hosts: dict[str, Annotated[str, Meta(min_length=1)]] = field(default_factory=dict)
+    """Node name to the storage's name for that machine."""
+    chap: bool = False
+    """Nodes log in with chap_user and chap_password from the credentials."""
+
+
+class _History(Struct):
+    version: int = 1
+    used: list[int] = []
+    """The most recent last."""
+
+
+class LunNumbers:
+    """Hands out a host's LUN numbers, the one that has been free the longest first.
+
+    A host that missed an unmap sends the old volume's writes to whatever gets its number next.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._folder = context.state_dir / "luns" / context.name
+
+    def lock(self, subject: Holder | Volume) -> AbstractContextManager[None]:
+        return locked(self._file(subject, ".lock"), subject.name, _WAIT)
+
+    def choose(self, host: Host, taken: Collection[int]) -> int:
+        """Call this with the host's lock held."""
+        with self._history(host) as used:
+            free = [number for number in NUMBERS if number not in taken and number not in used[-1:]]
+            if not free:
+                raise RefusedError(
+                    f"the host {host.name} has no free LUN number up to {NUMBERS[-1]}; "
+                    "move some of its pods to other nodes"
+                )
+            # At random, since another master may have a history that this one lacks.
+            unseen = [number for number in free if number not in used]
+            chosen = random.choice(unseen) if unseen else min(free, key=used.index)
+            used[:] = [number for number in used if number not in (*taken, chosen)] + [*taken, chosen]
+        return chosen
+
+    def freed(self, host: Host, numbers: Collection[int]) -> None:
+        """Call this with the host's lock held."""
+        with self._history(host) as used:
+            used[:] = [number for number in used if number not in numbers] + [*numbers]
+
+    @contextmanager
+    def _history(self, host: Host) -> Iterator[list[int]]:
+        with remembered(self._file(host, ".json"), _History) as history:
+            yield history.used
+
+    def _file(self, subject: Holder | Volume, suffix: str) -> Path:
+        return self._folder / f"{digest(subject.id, 32)}{suffix}"
+
+
+def portal(text: str) -> str:
+    """Return IP:PORT, or [IP]:PORT, in the form that a node compares."""
+    match = re.fullmatch(r"(?:\[(.+)\]|([0-9.]+))(?::([0-9]{1,5}))?", text)
+    try:
+        address = ipaddress.ip_address(match[1] or match[2] if match else text)
+    except ValueError:
+        raise ValueError(f'portals: {text!r} is not an IP address; write one like "192.0.2.7:3260"') from None
+    port = match[3] if match and match[3] else 3260
+    return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
+
+
+def check_target(name: str, key: str) -> None:
+    if not re.fullmatch(r"(iqn|eui|naa)\.[A-Za-z0-9.:_-]{1,219}", name):
+        raise ValueError(f"{key}: {name!r} is not an iSCSI name, such as iqn.2003-01.org.example:array")
+
+
+def with_login(locator: Locator, settings: ArraySettings) -> Locator:
+    if settings.chap and locator.transport == "iscsi":
+        return replace(locator, parameters=(*locator.parameters, ("chap", "1")))
+    return locator
+
+
+def read_chap(context: Context, initiators: Sequence[str] = ()) -> Chap:
+    """With no chap_user, a host logs in under its initiator's name, as IBM's arrays expect."""
+    values = context.credentials.read("chap_password", *([] if initiators else ["chap_user"]))
+    return Chap(values.get("chap_user") or initiators[0], values["chap_password"])
+
+
+def access_by(locator: Locator, context: Context, initiators: Sequence[str] = ()) -> Access:
+    return Access(locator, read_chap(context, initiators) if locator.says("chap") else None)
+
+
+def already_mapped(volume: Volume, host: Host, holders: Collection[Holder]) -> bool:
+    """Say whether host has the volume. Raise if only others have."""
+    if holders and all(holder.id != host.id for holder in holders):
+        raise held_elsewhere(volume, holders)
+    return bool(holders)
+
+
+def held_elsewhere(volume: Volume, holders: Collection[Holder]) -> RefusedError:
+    names = " and ".join(holder.name for holder in holders)
+    return RefusedError(f"the volume {volume.name} is mapped to {names}; detach it there first")
+
+
+def no_lun(volume: Volume, host: Host) -> RefusedError:
+    return RefusedError(
+        f"the storage maps {volume.name} to {host.name} with no LUN number; check that it is a SCSI host"
+    )
+
+
+def not_held(volume: Volume, host: Host) -> RefusedError:
+    return RefusedError(f"the volume {volume.name} is not mapped to {host.name}; attach it first")

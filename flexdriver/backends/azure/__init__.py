@@ -1,0 +1,269 @@
+"""Azure managed disks, on VMs and on the instances of scale sets."""
+
+import re
+import threading
+from contextlib import suppress
+
+from flexdriver._util.names import digest
+from flexdriver.backends.azure import api as azure_api
+from flexdriver.backends.azure.api import Arm
+from flexdriver.backends.azure.disks import Resources, disk_body
+from flexdriver.backends.azure.models import FAILED, UNREADABLE, Disk, machine_id, machine_name
+from flexdriver.backends.azure.vm import Request, Vm
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.cloud import (
+    NAME_TAG,
+    SOURCE_TAG,
+    UNKNOWN_HOLDER,
+    ZONE_LABEL,
+    alias_tag,
+    by_name,
+    holders_by_name,
+    name_in,
+    only_time_outs_hang,
+    owner_tags,
+    require_unowned,
+)
+from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import GIB, round_up
+
+_NAME = r"[\w()-][\w.()-]*"
+_MACHINE_ID = (
+    rf"(?:azure://)?(/subscriptions/{_NAME}/resourcegroups/{_NAME}/providers/microsoft\.compute/"
+    rf"(?:virtualmachinescalesets/{_NAME}/)?virtualmachines/{_NAME})"
+)
+
+
+class AzureBackend(Backend[azure_api.Settings]):
+    Settings = azure_api.Settings
+    parameters = frozenset({"skuName", "iops", "throughput", "diskEncryptionSetID", "zone"})
+
+    def __init__(self, context: Context, settings: azure_api.Settings) -> None:
+        super().__init__(context, settings)
+        self.settle_time = settings.operation_timeout
+        self._arm = Arm(context, settings)
+        self._disks = Resources(context, self._arm, "disks")
+        self._snapshots = Resources(context, self._arm, "snapshots")
+        self._lock = threading.Lock()
+        self._vms: dict[str, Vm] = {}
+        self._named_like_nodes: set[str] = set()
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        if made := self._made_as(name):
+            return _volume(made)
+        seen = self._disks.seen_with(NAME_TAG, name) or self._disks.seen_with(alias_tag(name), name)
+        disks = seen or self._disks.all()
+        found = _tagged(disks, NAME_TAG, name) or _tagged(disks, alias_tag(name), name)
+        if not found:
+            raise AbsentError(f"there is no volume {name} in {self.settings.resource_group}")
+        if len(found) > 1:
+            names = ", ".join(sorted(each.name for each in found))
+            raise RefusedError(
+                f"{names} are all tagged as {name}; remove the flexdriver tags from all but one"
+            )
+        return _volume(found[0])
+
+    def volumes(self) -> list[Volume]:
+        return [_volume(each) for each in self._disks.all()]
+
+    def create(self, new: NewVolume) -> Volume:
+        self.check_parameters(new.parameters)
+        body = disk_body(new, self.settings)
+        if adopted := _tagged(self._disks.all(), NAME_TAG, new.name):
+            return _volume(self._disks.when_usable(adopted[0].id, new.name))
+        return _volume(self._disks.make(new.name, body, {}))
+
+    def delete(self, volume: Volume) -> None:
+        found = self._disks.get(volume.id)
+        if not found:
+            return
+        if holders := self._holders(found):
+            names = ", ".join(holder.name for holder in holders)
+            raise RefusedError(f"{volume.name} is attached to {names}; detach it first")
+        self._disks.delete(volume.id)
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        gib = round_up(size, GIB) // GIB
+        if self._read(volume).properties.size_gib < gib:
+            self._arm.change("PATCH", volume.id, {"properties": {"diskSizeGB": gib}})
+        for _ in self._arm.attempts(self.settings.operation_timeout):
+            found = self._read(volume)
+            if found.properties.size_gib >= gib and found.state != "Updating":
+                return _volume(found)
+        raise BusyError(f"{volume.name} is still growing; ask again later")
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        folder = f"{self._arm.compute}/disks/"
+        short = reference[len(folder) :] if reference.lower().startswith(folder.lower()) else reference
+        if not re.fullmatch(_NAME, short):
+            raise InputError(
+                f"{reference[:200]!r} is neither the name nor the id of a disk in the resource group "
+                f"{self.settings.resource_group}; move the disk there first"
+            )
+        found = self._read(Volume(short, folder + short, 0))
+        require_unowned(found.name, found.tags, self.context, name)
+        if found.properties.max_shares > 1:
+            raise RefusedError(
+                f"{found.name} is shared, so Azure would admit two writers; set maxShares to 1"
+            )
+        if others := [each for each in _tagged(self._disks.all(), NAME_TAG, name) if each.name != found.name]:
+            raise RefusedError(f"there is already a volume {name} ({others[0].name}); choose another name")
+        self._retag(found, {**found.tags, **owner_tags(self.context, name)})
+        return _volume(self._read(Volume(name, found.id, 0)))
+
+    def alias(self, volume: Volume, name: str) -> None:
+        disks, key = self._disks.all(), alias_tag(name)
+        if named := _tagged(disks, NAME_TAG, name):
+            if named[0].id.lower() == volume.id:
+                return
+            raise RefusedError(f"the PV {name} names {volume.name}, and another volume is called {name}")
+        for earlier in _tagged(disks, key, name):
+            if earlier.id.lower() != volume.id:
+                self._retag(earlier, {tag: value for tag, value in earlier.tags.items() if tag != key})
+        found = self._read(volume)
+        self._retag(found, {**found.tags, key: name})
+
+    # Snapshots
+
+    def snapshots(self) -> list[Snapshot]:
+        return [_snapshot(each) for each in self._snapshots.all()]
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        origin = {"createOption": "Copy", "sourceResourceId": volume.id}
+        body: dict[str, object] = {"properties": {"creationData": origin, "incremental": True}}
+        return _snapshot(self._snapshots.make(name, body, {SOURCE_TAG: volume.name}))
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        self._snapshots.delete(snapshot.id)
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        """This spends none of a VM's few reads, except once for a node that has no providerID."""
+        if node.provider_id:
+            if match := re.fullmatch(_MACHINE_ID, node.provider_id.lower()):
+                return Host(machine_id(match[1]), node.name, node)
+            raise InputError(f"{node.name} is not an Azure VM: its providerID is {node.provider_id!r}")
+        id = machine_id(f"{self._arm.compute}/virtualMachines/{node.name}")
+        if id not in self._named_like_nodes and not (re.fullmatch(_NAME, node.name) and self._vm(id).read()):
+            raise AbsentError(
+                f"{self.settings.resource_group} has no VM {node.name}; "
+                "set the Node's spec.providerID to azure:// and the VM's resource id"
+            )
+        self._named_like_nodes.add(id)
+        return Host(id, node.name, node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        return self._holders(self._read(volume))
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        machine = self._vm(host.id).read()
+        luns = machine.luns if machine else {}
+        held = self._disks.among(luns)
+        return by_name((each.tags[NAME_TAG], each.id, _locator(each, luns[each.id.lower()])) for each in held)
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        disks, unsettled = self._disks.all(), self._unsettled_vms()
+        return holders_by_name((each.tags[NAME_TAG], _listed_holders(each, unsettled)) for each in disks)
+
+    def map(self, volume: Volume, host: Host) -> None:
+        found = self._read(volume)
+        # Azure refuses a second VM too, but not for a shared disk, and only by failing the whole batch.
+        if others := [holder.name for holder in self._holders(found) if holder.id != host.id]:
+            raise RefusedError(f"{volume.name} is attached to {', '.join(others)}")
+        self._vm(host.id).submit(Request("attach", volume.id, volume.name, tuple(found.zones)))
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        found = self._read(volume)
+        if all(holder.id != host.id for holder in self._holders(found)):
+            raise AbsentError(f"{volume.name} is not attached to {host.name}")
+        return Access(_locator(found, self._vm(host.id).lun_of(found, volume.name)))
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        with only_time_outs_hang():
+            self._vm(host.id).submit(Request("detach", volume.id, volume.name))
+
+    # Machines
+
+    def is_off(self, host: Host) -> bool:
+        return self._vm(host.id).is_off()
+
+    def power_off(self, host: Host) -> None:
+        self._vm(host.id).power_off()
+
+    def check(self) -> list[Finding]:
+        self._arm.login.check()
+        subject = f"backend {self.context.name}"
+        findings = []
+        for disk in self._disks.all():
+            name = f"{disk.tags[NAME_TAG]} ({disk.name})"
+            if disk.state in (*FAILED, UNREADABLE):
+                findings.append(Finding("error", subject, f"{name} has failed", "read its activity log"))
+            if disk.properties.max_shares > 1:
+                findings.append(Finding("warning", subject, f"{name} is shared", "set its maxShares to 1"))
+        return findings
+
+    def _vm(self, id: str) -> Vm:
+        with self._lock:
+            if id not in self._vms:
+                self._vms[id] = Vm(self.context, self._arm, id)
+            return self._vms[id]
+
+    def _holders(self, disk: Disk) -> list[Holder]:
+        return _holders(disk, self._unsettled_vms())
+
+    def _unsettled_vms(self) -> list[Vm]:
+        with self._lock:
+            return [vm for vm in self._vms.values() if vm.is_unsettled]
+
+    def _made_as(self, name: str) -> Disk | None:
+        found = self._disks.get(self._disks.id_for(name))
+        return found if found and name_in(found.tags, self.context) == name else None
+
+    def _read(self, volume: Volume) -> Disk:
+        if found := self._disks.get(volume.id):
+            return found
+        raise AbsentError(f"there is no disk for {volume.name} in {self.settings.resource_group}")
+
+    def _retag(self, disk: Disk, tags: dict[str, str]) -> None:
+        """A PATCH replaces all of a disk's tags."""
+        if tags != disk.tags:
+            self._arm.change("PATCH", disk.id, {"tags": tags})
+            self._disks.get(disk.id)  # So that it is known by these tags before the list shows them.
+
+
+def _tagged(disks: list[Disk], key: str, value: str) -> list[Disk]:
+    return [disk for disk in disks if disk.tags.get(key) == value]
+
+
+def _holders(disk: Disk, unsettled: list[Vm]) -> list[Holder]:
+    owners = disk.machines
+    others = {vm.id for vm in unsettled if vm.id not in owners and vm.may_hold(disk.id.lower())}
+    return [Holder(id, machine_name(id)) for id in sorted(owners | others)]
+
+
+def _listed_holders(disk: Disk, unsettled: list[Vm]) -> list[Holder]:
+    """One disk or VM that cannot be read leaves the other disks' holders known."""
+    with suppress(DriverError):
+        if disk.state != UNREADABLE:
+            return _holders(disk, unsettled)
+    return [UNKNOWN_HOLDER]
+
+
+def _volume(disk: Disk) -> Volume:
+    topology = {ZONE_LABEL: disk.zone} if disk.zone else {}
+    return Volume(disk.tags[NAME_TAG], disk.id.lower(), disk.properties.size_gib * GIB, topology)
+
+
+def _snapshot(found: Disk) -> Snapshot:
+    size = found.properties.size_gib * GIB
+    return Snapshot(found.tags[NAME_TAG], found.id.lower(), found.tags.get(SOURCE_TAG, ""), size)
+
+
+def _locator(disk: Disk, lun: int) -> Locator:
+    """A guest cannot ask a disk for its id, so this one only tells the node's volumes apart."""
+    return Locator.of("azure", digest(disk.id.lower(), 32), disk.properties.size_gib * GIB, lun=lun)

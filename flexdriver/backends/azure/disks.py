@@ -1,0 +1,160 @@
+"""The managed disks, or the snapshots, that one installation has in its resource group."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from flexdriver._util.names import digest
+from flexdriver.backends.azure.api import Arm, Settings
+from flexdriver.backends.azure.models import FAILED, UNREADABLE, Disk, DiskProperties
+from flexdriver.backends.base import Context, NewVolume, Volume
+from flexdriver.backends.cloud import (
+    INSTALLATION_TAG,
+    ZONE_LABEL,
+    Seen,
+    name_in,
+    number_parameter,
+    owner_tags,
+    zone_for,
+)
+from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnreachableError
+from flexdriver.units import GIB, round_up
+
+
+class Resources:
+    def __init__(self, context: Context, arm: Arm, collection: str) -> None:
+        self._context = context
+        self._arm = arm
+        self._collection = collection
+        self._ours = {INSTALLATION_TAG: context.installation}
+        self._seen = Seen(self.get)
+
+    def id_for(self, name: str) -> str:
+        """Azure's names ignore case, take no dots and end at 80 characters, hence the digest."""
+        installation = self._context.installation
+        readable = re.sub("[^A-Za-z0-9_-]", "-", f"{installation}-{name}")[:67]
+        return f"{self._arm.compute}/{self._collection}/{readable}-{digest(f'{installation}/{name}', 12)}"
+
+    def get(self, id: str) -> Disk | None:
+        found = self._arm.get(id, Disk)
+        if not found or found.state == "Deleting":
+            return None
+        if name_in(found.tags, self._context):
+            self._seen.note(found)
+        return found
+
+    def all(self) -> list[Disk]:
+        ours = [_disk(row) for row in self._arm.all(self._collection) if self._is_ours(row)]
+        found = self._seen.complete([each for each in ours if each.state != "Deleting"], self._ours)
+        return [each for each in found if name_in(each.tags, self._context)]
+
+    def seen_with(self, key: str, value: str) -> list[Disk]:
+        """Read again those that are known to have this tag. Azure cannot filter its list of disks."""
+        found = self._seen.complete([], {**self._ours, key: value})
+        return [each for each in found if name_in(each.tags, self._context)]
+
+    def among(self, ids: Iterable[str]) -> list[Disk]:
+        """Return ours among these lower-case ids."""
+        folder = f"{self._arm.compute}/{self._collection}/".lower()
+        found: list[Disk | None] = []
+        unread: dict[str, DriverError] = {}
+        for id in ids:
+            try:
+                found.append(self.get(id) if id.startswith(folder) else None)
+            except (RefusedError, UnreachableError) as error:
+                unread[id] = error
+        # One disk that cannot be read must not stop the VM's others. The list still says whose it is.
+        rows = {str(row.get("id")).lower(): row for row in self._arm.all(self._collection)} if unread else {}
+        for id, failure in unread.items():
+            if id not in rows:
+                raise failure
+            found.append(_disk(rows[id]) if self._is_ours(rows[id]) else None)
+        return [each for each in found if each and name_in(each.tags, self._context)]
+
+    def make(self, name: str, body: dict[str, object], tags: dict[str, str]) -> Disk:
+        """Return the resource once it is usable, making it unless it exists."""
+        id = self.id_for(name)
+        # A PUT would overwrite what is there.
+        found = self._arm.get(id, Disk)
+        if found and name_in(found.tags, self._context) != name:
+            raise RefusedError(f"{found.name} exists without the tags of {name}; adopt it, or delete it")
+        if not found:
+            tags = {**tags, **owner_tags(self._context, name)}
+            self._put(id, {**body, "location": self._arm.settings.location, "tags": tags})
+        return self.when_usable(id, name)
+
+    def when_usable(self, id: str, name: str) -> Disk:
+        for _ in self._arm.attempts(self._arm.settings.operation_timeout):
+            found = self._arm.get(id, Disk)
+            if found and found.state == "Deleting":
+                raise BusyError(f"an earlier {name} is still being deleted; try again")
+            if found and found.state in FAILED:
+                raise RefusedError(
+                    f"{name} ({found.name}) is in the state {found.state}; delete it to start again"
+                )
+            # A disk can be used while it is being filled; a snapshot cannot.
+            copied = self._collection == "disks" or (found and found.properties.completion_percent >= 100)
+            if found and found.state == "Succeeded" and copied:
+                self._seen.note(found)
+                return found
+        raise BusyError(f"{name} is still being made; ask again later")
+
+    def delete(self, id: str) -> None:
+        self._arm.change("DELETE", id)
+        if self.get(id):
+            raise UnreachableError(f"Azure accepted the deletion of {id} and still shows it; try again")
+
+    def _is_ours(self, row: dict[str, Any]) -> bool:
+        return isinstance(tags := row.get("tags"), dict) and self._ours.items() <= tags.items()
+
+    def _put(self, id: str, body: dict[str, object]) -> None:
+        try:
+            self._arm.change("PUT", id, body)
+        except (BusyError, RefusedError):
+            remains = self._arm.get(id, Disk)
+            if remains and remains.state in FAILED:
+                self.delete(id)
+            raise
+
+
+def _disk(row: dict[str, Any]) -> Disk:
+    try:
+        return msgspec.convert(row, Disk, strict=False)
+    except msgspec.ValidationError:
+        tags = {key: str(value) for key, value in row["tags"].items()}
+        return Disk(str(row.get("id")), str(row.get("name")), "", DiskProperties(UNREADABLE), tags)
+
+
+def disk_body(new: NewVolume, settings: Settings) -> dict[str, object]:
+    sku = new.parameters.get("skuName", "StandardSSD_LRS")
+    size = max(new.size, new.source.size if new.source else 0)
+    origin = {"createOption": "Copy", "sourceResourceId": new.source.id} if new.source else None
+    key_set = new.parameters.get("diskEncryptionSetID")
+    properties = {
+        "creationData": origin or {"createOption": "Empty"},
+        "diskSizeGB": round_up(size, GIB) // GIB,
+        "diskIOPSReadWrite": number_parameter(new, "iops"),
+        "diskMBpsReadWrite": number_parameter(new, "throughput"),
+        "encryption": key_set and {"diskEncryptionSetId": key_set, "type": "EncryptionAtRestWithCustomerKey"},
+    }
+    body: dict[str, object] = {
+        "sku": {"name": sku},
+        "properties": {key: value for key, value in properties.items() if value},
+    }
+    zone = zone_for(new, settings.zone)
+    # A node outside any zone has its fault domain's number in the label.
+    if not zone or sku.endswith("_ZRS") or (zone.isdigit() and zone == new.topology.get(ZONE_LABEL)):
+        return body
+    # Azure copies a disk only within its zone. The PV's affinity then brings the pod there.
+    if isinstance(new.source, Volume) and (of_source := new.source.topology.get(ZONE_LABEL)):
+        if new.parameters.get("zone", of_source) != of_source:
+            raise InputError(
+                f"the StorageClass asks for the zone {zone[:80]!r}, and Azure clones {new.source.name} only "
+                f"within {of_source}; use a class without that parameter, or restore a snapshot"
+            )
+        zone = of_source
+    if not (match := re.fullmatch(f"{settings.location}-([0-9])", zone)):
+        raise InputError(f"{zone[:80]!r} is not a zone of {settings.location}, such as {settings.location}-1")
+    return {**body, "zones": [match[1]]}

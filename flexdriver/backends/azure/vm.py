@@ -1,0 +1,315 @@
+"""One VM's data disks. Azure runs one operation on a VM at a time, and allows few of them."""
+
+import logging
+import re
+import time
+from typing import Literal, NamedTuple
+
+from flexdriver._util.files import locked
+from flexdriver._util.names import digest
+from flexdriver.backends.azure.api import UNMANAGED_REMEDY, Arm, AzureError, OperationTimeoutError
+from flexdriver.backends.azure.batches import Batches
+from flexdriver.backends.azure.models import Disk, Machine, machine_name
+from flexdriver.backends.base import Context
+from flexdriver.backends.cloud import Slots
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    RefusedError,
+    StillAttachedError,
+    ThrottledError,
+)
+
+_LUNS = [str(lun) for lun in range(64)]
+_LUN_MEMORY = 10  # Seconds: enough for the callers of one batch to ask.
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    action: Literal["attach", "detach"]
+    disk: str
+    """Its id, in lower case."""
+    name: str
+    zones: tuple[str, ...] = ()
+
+
+Failures = dict[Request, Exception]
+
+
+class _Outcome(NamedTuple):
+    """Of one request to attach or detach."""
+
+    accepted: bool = False
+    error: DriverError | None = None
+
+
+class Vm:
+    def __init__(self, context: Context, arm: Arm, id: str) -> None:
+        self.id = id
+        self.name = machine_name(id)
+        self._unsettled: set[str] = set()
+        """Disks that it may be able to write to, whatever their managedBy says."""
+        self._is_changing = False
+        self._arm = arm
+        self._settings = settings = arm.settings
+        self._slots = Slots(context, id)
+        self._lock_file = context.state_dir / "locks" / f"azure-{digest(id, 32)}.lock"
+        self._luns: dict[tuple[str, str], tuple[int, float]] = {}
+        patience = settings.operation_timeout * 2
+        self._changes = Batches[Request, None](self.name, self._apply, settings.batch_window, patience)
+        self._reads = Batches[None, Machine | None](self.name, self._read_for_all, 0, patience)
+
+    @property
+    def is_unsettled(self) -> bool:
+        return bool(self._unsettled)
+
+    def read(self) -> Machine | None:
+        """Read afresh. Callers that wait together share one request."""
+        return self._reads.submit(None)
+
+    def submit(self, request: Request) -> None:
+        self._changes.submit(request)
+
+    def may_hold(self, disk_id: str) -> bool:
+        """Say whether a change of ours to this disk is under way, or has failed half-way."""
+        if disk_id not in self._unsettled:
+            return False
+        if self._is_changing:
+            return True
+        machine = self.read()
+        if machine and machine.entry(disk_id):
+            return True
+        if not self._is_changing:
+            self._unsettled.discard(disk_id)
+        return False
+
+    def lun_of(self, disk: Disk, name: str) -> int:
+        """Return where a disk that was just read is attached."""
+        lun, until = self._luns.get(_ownership(disk), (0, 0))
+        if disk.properties.owned_since and time.monotonic() < until:
+            return lun
+        machine = self.read()
+        entry = machine and machine.entry(disk.id.lower())
+        state = machine.state_of(disk.id.lower()) if machine else "absent"
+        if not entry or state != "attached":
+            raise BusyError(f"the attachment of {name} to {self.name} is {state}")
+        return entry.lun
+
+    def is_off(self) -> bool:
+        machine = self.read()
+        if not machine:
+            return True
+        view = machine.properties.instance_view
+        # A hibernated VM keeps its unwritten pages, and writes them when it wakes.
+        stopped = any(each.code in ("PowerState/stopped", "PowerState/deallocated") for each in view.statuses)
+        return stopped and not view.says("HibernationState/Hibernated")
+
+    def power_off(self) -> None:
+        """This does not wait its turn: it is the cure for a detach that hangs."""
+        if not self.is_off():
+            self._arm.change("POST", f"{self.id}/powerOff", skipShutdown="true")
+
+    def _read_for_all(self, _: list[None]) -> dict[None, Machine | None]:
+        return {None: self._arm.get(self.id, Machine, **{"$expand": "instanceView"})}
+
+    def _apply(self, requests: list[Request]) -> dict[Request, Exception | None]:
+        failures: Failures = {}
+        # By hand, each call is a process of its own.
+        with locked(self._lock_file, self.name, self._settings.operation_timeout):
+            self._luns = {}
+            # Apart and first, so that a disk that cannot be attached never holds up a fence.
+            for action, step in (("detach", self._detach), ("attach", self._attach)):
+                group = [each for each in requests if each.action == action]
+                try:
+                    failures |= step(group) if group else {}
+                except DriverError as error:
+                    failures |= dict.fromkeys(group, error)
+        return {each: failures.get(each) for each in requests}
+
+    def _when_idle(self) -> Machine | None:
+        """Give someone else's operation a while to end: ours would cancel it."""
+        for _ in self._arm.attempts(self._settings.operation_timeout / 2):
+            machine = self.read()
+            if not (machine and machine.is_changing):
+                break
+        return machine
+
+    def _detach(self, requests: list[Request]) -> Failures:
+        machine = self._when_idle()
+        for request in requests:
+            if entry := machine and machine.entry(request.disk):
+                self._slots.free(str(entry.lun))
+                self._unsettled.add(request.disk)
+        first = self._send_detach(requests, machine, {})
+        machine = self.read() if first else machine
+        # Azure allows ForceDetach only as a last resort, after an ordinary detach has failed.
+        stuck = [
+            each
+            for each in _listed(requests, machine)
+            if first.get(each, _Outcome()).accepted
+            or (machine and machine.state_of(each.disk) == "detaching")
+        ]
+        forced = {}
+        if stuck and self._settings.force_detach:
+            names = ", ".join(each.name for each in stuck)
+            log.warning(
+                "forcing %s off %s: %s", names, self.name, first[stuck[0]].error or "it is still listed"
+            )
+            forced = self._send_detach(stuck, machine, {"detachOption": "ForceDetach"})
+            machine = self.read()
+        listed = _listed(requests, machine)
+        failures = self._still_owned([each for each in requests if each not in listed])
+        for each in listed:
+            failures[each] = self._not_detached(
+                each, [tried[each] for tried in (first, forced) if each in tried]
+            )
+        self._unsettled -= {each.disk for each in requests if each not in failures}
+        return failures
+
+    def _send_detach(
+        self, requests: list[Request], machine: Machine | None, options: dict[str, str]
+    ) -> dict[Request, _Outcome]:
+        disks: dict[Request, object] = {
+            each: {"diskId": each.disk, **options} for each in _listed(requests, machine)
+        }
+        return self._send("dataDisksToDetach", disks, machine) if machine else {}
+
+    def _not_detached(self, request: Request, outcomes: list[_Outcome]) -> DriverError:
+        errors = [each.error for each in outcomes if each.error]
+        cause = errors[-1] if errors else BusyError("Azure still lists it there; try again")
+        timed_out = any(isinstance(each, OperationTimeoutError) for each in errors)
+        kind = StillAttachedError if timed_out and not isinstance(cause, ThrottledError) else type(cause)
+        return kind(f"{self.name} may still write to {request.name}: {cause}")
+
+    def _still_owned(self, requests: list[Request]) -> Failures:
+        """Wait for managedBy, which clears a little later, even when the VM has been deleted."""
+        failures: Failures = {}
+        for _ in self._arm.attempts(self._settings.operation_timeout / 4):
+            disks = self._read_disks(requests, failures)
+            requests = [each for each, disk in disks.items() if disk and self.id in disk.machines]
+            if not requests:
+                break
+        reason = "the disk still names that VM; try again"
+        return failures | {
+            each: BusyError(f"{self.name} may still write to {each.name}: {reason}") for each in requests
+        }
+
+    def _read_disks(self, requests: list[Request], failures: Failures) -> dict[Request, Disk | None]:
+        """One that cannot be read is added to failures, and fails alone."""
+        disks = {}
+        for request in requests:
+            try:
+                disks[request] = self._arm.get(request.disk, Disk)
+            except DriverError as error:
+                failures[request] = error
+        return disks
+
+    def _attach(self, requests: list[Request]) -> Failures:
+        machine = self._when_idle()
+        if not machine:
+            raise AbsentError(f"Azure has no VM {self.id}; check the Node's spec.providerID")
+        if machine.properties.storage_profile.os_disk.vhd:
+            raise RefusedError(
+                f"{self.name} has unmanaged disks and takes no managed one; {UNMANAGED_REMEDY}"
+            )
+        # Azure would take no notice of a disk that the VM lists already.
+        if broken := [each for each in requests if machine.state_of(each.disk) in ("failed", "detaching")]:
+            self._detach(broken)
+            machine = self.read() or machine
+        failures = self._misplaced(requests, machine)
+        wanted = [each for each in requests if each not in failures and not machine.entry(each.disk)]
+        failures |= self._send_attach(wanted, machine)
+        return self._confirm(requests, failures)
+
+    def _misplaced(self, requests: list[Request], machine: Machine) -> Failures:
+        where = f"zone {machine.zones[0]}" if machine.zones else "no zone"
+        return {
+            each: RefusedError(
+                f"{each.name} is in zone {each.zones[0]} and {self.name} is in {where}; "
+                "a disk attaches only in its own zone: give the PV a node affinity"
+            )
+            for each in requests
+            if each.zones and each.zones[0] not in machine.zones
+        }
+
+    def _send_attach(self, wanted: list[Request], machine: Machine) -> Failures:
+        failures: Failures = {}
+        in_use = {str(each.lun) for each in machine.data_disks}
+        luns: dict[Request, int] = {}
+        for request in wanted:
+            if lun := self._slots.take(_LUNS, in_use):
+                luns[request] = int(lun)
+                in_use.add(lun)
+            else:
+                failures[request] = RefusedError(f"{self.name} has too many disks: all 64 LUNs are in use")
+        # With no host cache, a write that was acknowledged is on the disk when the VM dies.
+        disks: dict[Request, object] = {
+            each: {"diskId": each.disk, "lun": lun, "caching": "None"} for each, lun in luns.items()
+        }
+        self._unsettled |= {each.disk for each in luns}
+        outcomes = self._send("dataDisksToAttach", disks, machine)
+        return failures | {each: outcome.error for each, outcome in outcomes.items() if outcome.error}
+
+    def _confirm(self, requests: list[Request], failures: Failures) -> Failures:
+        """Judge each disk by what Azure shows now, whatever the operation said."""
+        # The disks first: a LUN that is read afterwards is then no older than the disk's ownership.
+        confirmed: Failures = {}
+        disks = self._read_disks(requests, confirmed)
+        machine = self.read()
+        for request, disk in disks.items():
+            state = machine.state_of(request.disk) if machine else "absent"
+            entry = machine and machine.entry(request.disk)
+            owned = disk is not None and self.id in disk.machines
+            if owned or not entry:
+                self._unsettled.discard(request.disk)
+            if disk and entry and owned and state == "attached":
+                self._luns[_ownership(disk)] = (entry.lun, time.monotonic() + _LUN_MEMORY)
+            else:
+                unfinished = BusyError(
+                    f"the attachment of {request.name} to {self.name} is {state}; try again"
+                )
+                confirmed[request] = failures.get(request, unfinished)
+        return confirmed
+
+    def _send(self, key: str, disks: dict[Request, object], machine: Machine) -> dict[Request, _Outcome]:
+        """Send them as one operation, and again without those that Azure objects to."""
+        outcomes: dict[Request, _Outcome] = {}
+        while batch := [each for each in disks if each not in outcomes]:
+            outcome = self._post({key: [disks[each] for each in batch]})
+            outcomes |= dict.fromkeys(_blamed(outcome.error, batch, machine), outcome)
+        return outcomes
+
+    def _post(self, body: object) -> _Outcome:
+        target, accepted = f"{self.id}/attachDetachDataDisks", False
+        self._is_changing = True
+        try:
+            reply = self._arm.start("POST", target, body)
+            accepted = True
+            self._arm.wait("POST", target, reply)
+        except DriverError as error:
+            return _Outcome(accepted, error)
+        finally:
+            self._is_changing = False
+        return _Outcome(accepted)
+
+
+def _listed(requests: list[Request], machine: Machine | None) -> list[Request]:
+    return [each for each in requests if machine and machine.entry(each.disk)]
+
+
+def _ownership(disk: Disk) -> tuple[str, str]:
+    """This changes whenever the disk is attached anew, and so whenever its LUN can have."""
+    return disk.id.lower(), disk.properties.owned_since
+
+
+def _blamed(error: DriverError | None, batch: list[Request], machine: Machine) -> list[Request]:
+    """Azure refuses a batch as a whole. Return the requests that it objects to."""
+    if not isinstance(error, AzureError):
+        return batch
+    text = str(error).lower()
+    if limit := re.search(r"maximum number of data disks.* is (\d+)", text):
+        return batch[max(0, int(limit[1]) - len(machine.data_disks)) :] or batch
+    words = set(re.findall(r"[\w-]+", text))
+    return [each for each in batch if each.disk.rpartition("/")[2] in words] or batch

@@ -1,0 +1,312 @@
+"""OpenStack Cinder, for Nova servers and for bare metal."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.cinder.api import (
+    NAME,
+    SOURCE,
+    UUID,
+    Attachment,
+    Cinder,
+    Record,
+    State,
+    checked,
+    field,
+    polls,
+)
+from flexdriver.backends.cinder.iscsi import IscsiAttacher
+from flexdriver.backends.cinder.login import OpenStack
+from flexdriver.backends.cinder.nova import NovaAttacher
+from flexdriver.backends.cinder.records import Records, VolumeNames
+from flexdriver.backends.cloud import (
+    UNKNOWN_HOLDER,
+    ZONE_LABEL,
+    by_name,
+    holders_by_name,
+    only_time_outs_hang,
+)
+from flexdriver.backends.http import HttpSettings, path
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import GIB, Duration, round_up
+
+
+class CinderSettings(HttpSettings, frozen=True, kw_only=True):
+    cloud: str = ""
+    attach: Literal["nova", "iscsi"] = "nova"
+    detach_fences: bool = False
+    """The operator vouches that deleting an attachment in Cinder ends that host's access."""
+    zones: bool = False
+    servers: dict[str, Annotated[str, Meta(pattern=rf"^{UUID}\Z")]] = {}
+    timeout: Duration = Duration(90)
+    """Cinder answers a connect or a disconnect only once its driver has finished."""
+    operation_timeout: Duration = Duration(180)
+    detach_timeout: Duration = Duration(45)
+
+
+class _Zone(Struct, rename="camel"):
+    zone_name: str
+
+
+class CinderBackend(Backend[CinderSettings]):
+    Settings = CinderSettings
+    parameters = frozenset({"type", "availability"})
+    settle_time = 60  # Cinder's and Nova's own rpc_response_timeout.
+
+    def __init__(self, context: Context, settings: CinderSettings) -> None:
+        super().__init__(context, settings)
+        wait, detach_wait = settings.operation_timeout, settings.detach_timeout
+        self._cloud = OpenStack(context, settings, settings.cloud)
+        self._cinder = Cinder(self._cloud)
+        self._volumes = Records(self._cinder, "volume", context, wait, min(wait, self.settle_time))
+        self._snapshots = Records(self._cinder, "snapshot", context, wait, min(wait, self.settle_time))
+        self._names = VolumeNames(self._cinder, self._volumes, context.installation)
+        self._mapped: dict[str, str] = {}
+        self._attacher: NovaAttacher | IscsiAttacher
+        if settings.attach == "nova":
+            self._attacher = NovaAttacher(
+                self._cloud, settings.servers, wait, detach_wait, settings.detach_fences
+            )
+            self.reuses_addresses = self.stale_devices_revive = False  # The hypervisor unplugs devices.
+            self.stops_before_detach = True  # Nova holds one lock for a server's detaches and its stop.
+        else:
+            self._attacher = IscsiAttacher(self._cinder, self._volumes, wait, detach_wait)
+            self.can_fence = settings.detach_fences
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        return self._volume(self._names.find(name))
+
+    def volumes(self) -> list[Volume]:
+        return [self._volume(record) for record in self._volumes.all()]
+
+    def create(self, new: NewVolume) -> Volume:
+        self.check_parameters(new.parameters)
+        size = max(new.size, new.source.size if new.source else 0)
+        body: dict[str, Any] = {"size": _gibibytes(size)}
+        if new.source:
+            body["source_volid" if isinstance(new.source, Volume) else "snapshot_id"] = new.source.id
+        if volume_type := new.parameters.get("type"):
+            body["volume_type"] = volume_type
+        if zone := self._zone(new):
+            body["availability_zone"] = zone
+        try:
+            return self._volume(self._volumes.create(new.name, body, {}))
+        except RefusedError as error:
+            if (
+                not (new.source and zone and "same availability zone" in str(error))
+                or "availability" in new.parameters
+            ):
+                raise
+        # Most clouds copy only within the source's zone. The PV's affinity then brings the pod there.
+        del body["availability_zone"]
+        return self._volume(self._volumes.create(new.name, body, {}))
+
+    def delete(self, volume: Volume) -> None:
+        with suppress(AbsentError):
+            if holders := self.holders(volume):
+                raise RefusedError(
+                    f"the volume {volume.name} is attached to {holders[0].name}; detach it first"
+                )
+            if taken := [each.name for each in self.snapshots() if each.volume == volume.name]:
+                raise RefusedError(
+                    f"Cinder keeps the volume {volume.name} while it has snapshots; delete {', '.join(taken)}"
+                )
+            for nobodys in self._cinder.state(volume.id).attachments:
+                if nobodys.status == "reserved" and not nobodys.instance:
+                    self._cinder.remove("attachments", nobodys.id)
+        self._volumes.delete(volume.id, volume.name)
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        wanted = _gibibytes(size)
+        record = self._volumes.settled(volume.id)
+        if record.size < wanted:
+            body = {"os-extend": {"new_size": wanted}}
+            checked(self._cinder.http.request("POST", path("volumes", volume.id, "action"), json=body))
+        for _ in polls(self.settings.operation_timeout):
+            record = self._cinder.get("volume", volume.id)
+            if record.status == "error_extending":
+                raise RefusedError(
+                    f"Cinder failed to grow the volume {record.label}: {self._cinder.why_failed(record.id)} "
+                    "An administrator must reset its state"
+                )
+            if record.size >= wanted and record.status != "extending":
+                return self._volume(record)
+        raise BusyError(f"the volume {record.label} has not grown yet; it is {record.status}. Try again")
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        return self._volume(self._names.adopt(reference, name))
+
+    def alias(self, volume: Volume, name: str) -> None:
+        self._names.alias(volume, name)
+
+    # Snapshots
+
+    def snapshots(self) -> list[Snapshot]:
+        return [_snapshot(record) for record in self._snapshots.all()]
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        body = {"volume_id": volume.id, "force": True}  # Here force only means "even if attached".
+        return _snapshot(self._snapshots.create(name, body, {SOURCE: volume.name}))
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        self._snapshots.delete(snapshot.id, snapshot.name)
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        return self._attacher.host(node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        return self._holders(self._cinder.state(volume.id))
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        """A node cuts off what is missing here, so nothing is dropped on the word of one list."""
+        held: dict[str, tuple[str, Locator]] = {}
+        attached = self._attacher.volume_ids(host)
+        mapped = {id for id, holder in self._mapped.copy().items() if holder == host.id}
+        tagged = self._volumes.search(self._attacher.tag_for(host))
+        for record in tagged:
+            if record.id in attached and (locator := self._attacher.locator(State(record, []), host)):
+                held[record.id] = record.metadata[NAME], locator
+        ours = mapped | {record.id for record in tagged}
+        for state in self._states((attached | ours) - set(held), ours):
+            id = state.record.id
+            if (id in ours or self._volumes.is_ours(state.record)) and (
+                locator := self._locator(state, host)
+            ):
+                held[id] = state.record.metadata.get(NAME, id), locator
+        return by_name((name, id, locator) for id, (name, locator) in held.items())
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        states = self._listed()
+        return holders_by_name(
+            (state.record.metadata[NAME], [UNKNOWN_HOLDER] if state.is_unexplained else holders)
+            for state, holders in zip(states, self._attacher.all_holders(states), strict=True)
+        )
+
+    def map(self, volume: Volume, host: Host) -> None:
+        self._attacher.map(volume.id, host)
+        self._mapped[volume.id] = host.id
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        state = self._cinder.state(volume.id)
+        if not any(holder.id == host.id for holder in self._holders(state)):
+            raise RefusedError(f"the volume {volume.name} is not attached to {host.name}")
+        access = self._attacher.access(state, host)
+        return replace(access, locator=replace(access.locator, keep=state.record.came_with_data))
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        self._unmap(volume, host, is_off=False)
+
+    def unmap_stopped(self, volume: Volume, host: Host) -> None:
+        self._unmap(volume, host, is_off=True)
+
+    # Machines
+
+    def is_off(self, host: Host) -> bool:
+        return self._attacher.is_off(host)
+
+    def power_off(self, host: Host) -> None:
+        self._attacher.power_off(host)
+
+    def check(self) -> list[Finding]:
+        self._cloud.login.check()
+        self._attacher.check()
+        subject = f"backend {self.context.name}"
+        findings = [
+            Finding(
+                "error",
+                f"volume {record.metadata[NAME]}",
+                f"its status in Cinder is {record.status}: {self._cinder.why_failed(record.id)}",
+                "have the cloud's administrator repair it and reset its state",
+            )
+            for record in self._volumes.all()
+            if record.status.startswith("error")
+        ]
+        if self._cloud.complaint:
+            findings.append(Finding("warning", subject, self._cloud.complaint, "correct or remove that"))
+        if not self.can_fence:
+            message = "a detach is not trusted as a fence, so a dead node keeps its volumes until proven off"
+            remedy = (
+                "set detach_fences = true if Cinder's driver revokes access, as LIO does and tgt does not"
+            )
+            findings.append(Finding("warning", subject, message, remedy))
+        if not self.settings.zones and len(zones := self._zones()) > 1:
+            message = f"Cinder has the zones {', '.join(zones)}, and volumes are made without regard to them"
+            remedy = "set zones = true, unless every node can reach the volumes of every zone"
+            findings.append(Finding("warning", subject, message, remedy))
+        return findings
+
+    def _unmap(self, volume: Volume, host: Host, *, is_off: bool) -> None:
+        with suppress(AbsentError), only_time_outs_hang():
+            self._attacher.unmap(volume.id, host, is_off=is_off)
+        if self._mapped.get(volume.id) == host.id:
+            self._mapped.pop(volume.id, None)
+
+    def _holders(self, state: State) -> list[Holder]:
+        if state.is_unexplained:  # Its two reads may have straddled a change.
+            state = self._cinder.state(state.record.id)
+        if state.is_unexplained:
+            raise state.unexplained()
+        return self._attacher.holders(state)
+
+    def _locator(self, state: State, host: Host) -> Locator | None:
+        holds = state.held_by(host) or any(each.id == host.id for each in self._attacher.holders(state))
+        return self._attacher.locator(state, host) if holds else None
+
+    def _states(self, ids: set[str], ours: set[str]) -> Iterator[State]:
+        """One volume that cannot be read must not stop a host's others, so it is looked up in the lists."""
+        listed = cache(lambda: {state.record.id: state for state in self._listed()})
+        for id in sorted(ids):
+            try:
+                state = self._cinder.state(id)
+                yield self._cinder.state(id) if state.is_unexplained else state
+            except AbsentError:
+                continue
+            except (RefusedError, UnreachableError):
+                if id in listed():
+                    yield listed()[id]
+                elif id in ours:
+                    raise
+
+    def _listed(self) -> list[State]:
+        by_volume: dict[str, list[Attachment]] = {}
+        for attachment in self._cinder.attachments():
+            by_volume.setdefault(attachment.volume_id, []).append(attachment)
+        return [State.of(record, by_volume.get(record.id, [])) for record in self._volumes.search({})]
+
+    def _zone(self, new: NewVolume) -> str | None:
+        chosen = new.parameters.get("availability")
+        needed = new.topology.get(ZONE_LABEL) if self.settings.zones else None
+        if chosen and needed and chosen != needed:
+            raise InputError(
+                f"the class asks for the zone {chosen} and the pod's node is in {needed}; "
+                "drop the parameter availability, or limit the class with allowedTopologies"
+            )
+        return chosen or needed
+
+    def _zones(self) -> list[str]:
+        reply = self._cinder.http.request("GET", "os-availability-zone")
+        return sorted(zone.zone_name for zone in field(reply, "availabilityZoneInfo", list[_Zone]))
+
+    def _volume(self, record: Record) -> Volume:
+        zone = record.availability_zone if self.settings.zones else None
+        return Volume(record.metadata[NAME], record.id, record.size * GIB, {ZONE_LABEL: zone} if zone else {})
+
+
+def _snapshot(record: Record) -> Snapshot:
+    return Snapshot(record.metadata[NAME], record.id, record.metadata.get(SOURCE, ""), record.size * GIB)
+
+
+def _gibibytes(size: int) -> int:
+    return round_up(size, GIB) // GIB

@@ -1,0 +1,246 @@
+"""Cinder volumes on machines that Nova does not run: iSCSI, through the attachments API.
+
+Cinder shows an attachment's host only to administrators, and asks Nova about any server id. So an
+attachment is reserved, then tagged with its node in the volume's metadata, and only then connected.
+"""
+
+import re
+import time
+from contextlib import suppress
+
+from flexdriver._util.names import digest, shorten
+from flexdriver.backends.base import Access, Holder, Host, Node
+from flexdriver.backends.cinder.api import (
+    ATTACHMENT,
+    HOST,
+    Attachment,
+    Cinder,
+    Connection,
+    Record,
+    State,
+    checked,
+    field,
+    polls,
+    reason,
+    refuse_others,
+)
+from flexdriver.backends.cinder.records import Records
+from flexdriver.backends.http import path
+from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnsupportedError
+from flexdriver.locator import Chap, Locator
+from flexdriver.units import GIB
+
+ABANDONED_AFTER = 10.0
+"""Seconds that a reservation may go without its tag before it is taken for a killed call's."""
+_INDEX_LASTS = 120
+
+
+class IscsiAttacher:
+    def __init__(self, cinder: Cinder, volumes: Records, wait: float, detach_wait: float) -> None:
+        self._cinder = cinder
+        self._volumes = volumes
+        self._index: dict[str, set[str]] = {}
+        self._indexed = float("-inf")
+        self._wait = wait
+        self._detach_wait = detach_wait
+
+    def host(self, node: Node) -> Host:
+        return Host(shorten(node.name, 200), node.name, node)
+
+    def holders(self, state: State) -> list[Holder]:
+        return state.holders()
+
+    def all_holders(self, states: list[State]) -> list[list[Holder]]:
+        self._make_index([state.record for state in states])
+        return [state.holders() for state in states]
+
+    def tag_for(self, host: Host) -> dict[str, str]:
+        """Cinder filters by whole keys only, so the attachments' tags cannot find a host's volumes."""
+        return {HOST + digest(host.id, 16): host.id}
+
+    def volume_ids(self, host: Host) -> set[str]:
+        """Release 1.0 set no tag for the host. Its attachments are known from the latest list of all."""
+        if time.monotonic() - self._indexed > _INDEX_LASTS:
+            self._make_index(self._volumes.search({}))
+        return set(self._index.get(host.id, ()))
+
+    def locator(self, state: State, host: Host) -> Locator | None:
+        for attachment in state.held_by(host):
+            connection = attachment.connection
+            if not connection and attachment.status == "attached":  # Only the volume's record shows it.
+                listed = {each.id: each for each in self._cinder.attachments(volume_id=state.record.id)}
+                if attachment.id not in listed:
+                    raise BusyError(
+                        f"Cinder's list of attachments lacks that of {state.record.label}; try again"
+                    )
+                connection = listed[attachment.id].connection
+            if connection:
+                with suppress(UnsupportedError):
+                    return _access(state.record, connection).locator
+        return None
+
+    def access(self, state: State, host: Host) -> Access:
+        for attachment in state.held_by(host):
+            if attachment.status == "attached" and (connection := attachment.connection):
+                _check_initiator(state.record, attachment, host)
+                return _access(state.record, connection)
+        raise BusyError(f"the volume {state.record.label} is {state.record.status}; try again")
+
+    def map(self, volume_id: str, host: Host) -> None:
+        if not host.node.iqns:
+            raise InputError(
+                f"the iSCSI initiator name of {host.name} is not known; install open-iscsi there, "
+                "and check that its agent is running"
+            )
+        state, attachment = self._reserve(volume_id, host)
+        record = state.record
+        target = path("attachments", attachment.id)
+        if not attachment.connection:
+            body = {"attachment": {"connector": _connector(host)}}
+            attachment = field(self._cinder.http.request("PUT", target, json=body), "attachment", Attachment)
+        try:
+            _access(record, attachment.connection or Connection())
+        except UnsupportedError:
+            self.unmap(volume_id, host)
+            raise
+        if attachment.status != "attached":
+            done = {"os-complete": attachment.id}
+            checked(self._cinder.http.request("POST", f"{target}/action", json=done, repeatable=True))
+        for _ in polls(self._wait):
+            if any(each.status == "attached" for each in self._cinder.state(volume_id).held_by(host)):
+                return
+        raise BusyError(f"Cinder does not list {record.label} as attached to {host.name} yet; try again")
+
+    def unmap(self, volume_id: str, host: Host, *, is_off: bool = False) -> None:
+        deleted: set[str] = set()
+        for _ in polls(self._detach_wait):
+            state = self._cinder.state(volume_id)
+            if held := {each.id for each in state.held_by(host)} - deleted:
+                for id in held:
+                    self._cinder.remove("attachments", id)
+                deleted |= held
+                state = self._cinder.state(volume_id)
+            if not (state.held_by(host) or state.is_unexplained):
+                self._untag(state.record, {ATTACHMENT + id for id in deleted} | set(self.tag_for(host)))
+                return
+        if state.is_unexplained:
+            raise state.unexplained()
+        raise BusyError(f"Cinder still lists {state.record.label} as attached to {host.name}; try again")
+
+    def is_off(self, host: Host) -> bool:
+        return False
+
+    def power_off(self, host: Host) -> None:
+        raise UnsupportedError("Cinder cannot stop a machine that is no Nova server")
+
+    def check(self) -> None:
+        field(
+            self._cinder.http.request("GET", "attachments/detail", params={"limit": 1}),
+            "attachments",
+            list[object],
+        )
+
+    def _reserve(self, volume_id: str, host: Host) -> tuple[State, Attachment]:
+        """Return the host's attachment, tagged."""
+        first_seen: dict[str, float] = {}
+        for _ in polls(self._wait):
+            state = self._cinder.state(volume_id)
+            record = state.record
+            refuse_others(record, state.holders(), host)
+            if record.encrypted:
+                raise UnsupportedError(
+                    f"the volume {record.label} is of an encrypted type, which only Nova can open; "
+                    "use another volume type"
+                )
+            for attachment in state.held_by(host):
+                _check_initiator(record, attachment, host)
+                return state, attachment
+            for nobodys in state.attachments:
+                if time.monotonic() - first_seen.setdefault(nobodys.id, time.monotonic()) >= ABANDONED_AFTER:
+                    self._cinder.remove("attachments", nobodys.id)
+            if not (state.attachments or state.is_unexplained):
+                body = {"attachment": {"volume_uuid": volume_id}}
+                reply = self._cinder.http.request("POST", "attachments", json=body)
+                if reply.status == 400 and "instance_uuid" in reason(reply):
+                    raise UnsupportedError(
+                        'this Cinder attaches only to Nova servers; attach = "iscsi" needs Cinder 17.4 '
+                        f"(Victoria), or 18.1 (Wallaby) or later. It said: {reason(reply)}"
+                    )
+                attachment = field(reply, "attachment", Attachment)
+                tags = {ATTACHMENT + attachment.id: _owner(host)} | self.tag_for(host)
+                self._cinder.tag(volume_id, tags)
+                earlier = {key for key in record.metadata if key.startswith((ATTACHMENT, HOST))}
+                self._untag(record, earlier - set(tags))  # Left by a detach by hand.
+                return state, attachment
+        if state.is_unexplained:
+            raise state.unexplained()
+        raise BusyError(f"the volume {record.label} is still {record.status}; try again")
+
+    def _untag(self, record: Record, keys: set[str]) -> None:
+        for key in keys & set(record.metadata):
+            with suppress(DriverError):  # A tag without its attachment means nothing.
+                self._cinder.untag(record.id, key)
+
+    def _make_index(self, records: list[Record]) -> None:
+        index: dict[str, set[str]] = {}
+        for record in records:
+            for owner in record.tagged(ATTACHMENT).values():
+                index.setdefault(owner.partition(" ")[0], set()).add(record.id)
+        self._index, self._indexed = index, time.monotonic()
+
+
+def _owner(host: Host) -> str:
+    return f"{host.id} {digest(host.node.iqns[0].lower(), 16)}"
+
+
+def _check_initiator(record: Record, attachment: Attachment, host: Host) -> None:
+    if host.node.iqns and record.metadata.get(ATTACHMENT + attachment.id) != _owner(host):
+        raise RefusedError(
+            f"the volume {record.label} is attached to an earlier initiator name of {host.name}; "
+            "detach it and attach it anew"
+        )
+
+
+def _connector(host: Host) -> dict[str, str | bool]:
+    return {
+        "initiator": host.node.iqns[0],
+        "host": host.name,
+        "ip": host.node.address,
+        "platform": "x86_64",
+        "os_type": "linux",
+        "multipath": True,
+    }
+
+
+def _access(record: Record, connection: Connection) -> Access:
+    if connection.driver_volume_type != "iscsi":
+        raise UnsupportedError(
+            f"Cinder serves the volume {record.label} over {connection.driver_volume_type or 'nothing'}, "
+            'and attach = "iscsi" needs iSCSI; use another volume type'
+        )
+    targets = connection.target_iqns or [connection.target_iqn]
+    chap = None
+    if connection.auth_username and connection.auth_password:
+        chap = Chap(connection.auth_username, connection.auth_password)
+    locator = Locator.of(
+        "iscsi",
+        _identity(record, connection, targets),
+        record.size * GIB,
+        portal=connection.target_portals or [connection.target_portal],
+        target=targets,
+        lun=connection.target_luns or [connection.target_lun],
+        chap=[1] if chap else [],
+    )
+    return Access(locator, chap)
+
+
+def _identity(record: Record, connection: Connection, targets: list[str]) -> str:
+    """Few of Cinder's drivers give a WWN. Many give each volume a target that is named after it."""
+    if match := re.fullmatch("3?([0-9a-f]{32}|[0-9a-f]{16})", (connection.wwn or "").lower()):
+        return f"naa.{match[1]}"
+    if len(set(targets)) == 1 and record.id in targets[0]:
+        return f"target.{targets[0]}"
+    raise UnsupportedError(
+        f"Cinder gives the volume {record.label} neither a WWN nor a target that is named after it, so a "
+        "node could not prove that it has the right disk; use a backend that speaks to the array itself"
+    )

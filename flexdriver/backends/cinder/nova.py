@@ -1,0 +1,378 @@
+"""Cinder volumes on Nova servers. Only a detach that Nova has finished counts as one."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+
+from msgspec import Struct
+
+from flexdriver.backends.base import Access, Holder, Host, Node
+from flexdriver.backends.cinder.api import (
+    SERVER,
+    UUID,
+    Cinder,
+    Record,
+    State,
+    checked,
+    field,
+    is_absent,
+    polls,
+    reason,
+    refuse_others,
+    server_holder,
+)
+from flexdriver.backends.cinder.login import OpenStack
+from flexdriver.backends.http import Http, Reply, path
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    InputError,
+    MayStillRunError,
+    RefusedError,
+    StillAttachedError,
+    UnreachableError,
+)
+from flexdriver.locator import Locator
+from flexdriver.units import GIB
+
+_SHUT_DOWN = 4  # Nova's power state.
+
+
+class _Server(Struct, rename={"task": "OS-EXT-STS:task_state", "power": "OS-EXT-STS:power_state"}):
+    status: str
+    task: str | None = None
+    power: int = 0
+
+    @property
+    def is_off(self) -> bool:
+        """A paused or suspended server wakes with its writes, and a task may be starting this one."""
+        stopped = self.status in ("SHUTOFF", "SHELVED") and self.power == _SHUT_DOWN
+        return (stopped or self.status == "SHELVED_OFFLOADED") and not self.task
+
+
+class _Named(Struct):
+    id: str
+    name: str
+
+
+class _Disk(Struct, rename="camel"):
+    volume_id: str
+
+
+class _Event(Struct):
+    event: str
+    result: str | None = None
+
+
+_DESTROYED = _Event("compute_terminate_instance", "Success")
+
+
+class _Action(Struct):
+    action: str
+    request_id: str
+    events: list[_Event] = []
+
+
+class NovaAttacher:
+    def __init__(
+        self, cloud: OpenStack, servers: Mapping[str, str], wait: float, detach_wait: float, fences: bool
+    ) -> None:
+        self._cloud = cloud
+        self._cinder = Cinder(cloud)
+        self._servers = servers
+        self._wait = wait
+        self._detach_wait = detach_wait
+        self._cinder_fences = fences
+
+    @property
+    def _nova(self) -> Http:
+        return self._cloud.service("Nova")
+
+    def host(self, node: Node) -> Host:
+        if node.name in self._servers:
+            return Host(self._servers[node.name], node.name, node)
+        if match := re.fullmatch(f"openstack://[^/]*/({UUID})", node.provider_id.lower()):
+            return Host(match[1], node.name, node)
+        # Nova takes the name as a regular expression, and dots are all that a node's name adds to one.
+        reply = self._nova.request("GET", "servers", params={"name": f"^{node.name.replace('.', '[.]')}$"})
+        found = [
+            each for each in field(reply, "servers", list[_Named]) if each.name.lower() == node.name.lower()
+        ]
+        remedy = "give the Node a providerID, or put its server's id in the backend's `servers` table"
+        if not found:
+            raise AbsentError(f"Nova has no server named {node.name}; {remedy}")
+        if len(found) > 1:
+            raise InputError(f"Nova has {len(found)} servers named {node.name}; {remedy}")
+        return Host(found[0].id, node.name, node)
+
+    def holders(self, state: State) -> list[Holder]:
+        return self._holders(state, self._disks, self._is_harmless)
+
+    def all_holders(self, states: list[State]) -> list[list[Holder]]:
+        """Each server is asked about once. One that Nova cannot tell about stays the holder of its own."""
+        ids = [state.record.id for state in states]
+
+        @cache
+        def disks_of(server: str) -> list[str] | None:
+            try:
+                return self._disks(server)
+            except (RefusedError, UnreachableError):
+                return ids
+
+        @cache
+        def is_harmless(server: str) -> bool:
+            with suppress(RefusedError, UnreachableError):
+                return self._is_harmless(server)
+            return False
+
+        return [self._holders(state, disks_of, is_harmless) for state in states]
+
+    def tag_for(self, host: Host) -> dict[str, str]:
+        return {SERVER + host.id: host.name}
+
+    def volume_ids(self, host: Host) -> set[str]:
+        """Return what either Nova or Cinder has on the server."""
+        attached = self._cinder.attachments(instance_id=host.id)
+        return {each.volume_id for each in attached if each.instance == host.id} | set(
+            self._disks(host.id) or ()
+        )
+
+    def locator(self, state: State, host: Host) -> Locator | None:
+        return Locator("virtio", state.record.id, state.record.size * GIB)
+
+    def access(self, state: State, host: Host) -> Access:
+        if not _is_attached(state, host):
+            raise BusyError(f"the volume {state.record.label} is {state.record.status}; try again")
+        return Access(Locator("virtio", state.record.id, state.record.size * GIB))
+
+    def map(self, volume_id: str, host: Host) -> None:
+        asked = False
+        for _ in polls(self._wait):
+            state = self._cinder.state(volume_id)
+            holders = self.holders(state)
+            refuse_others(state.record, holders, host)
+            if _is_attached(state, host) and volume_id in (self._disks(host.id) or ()):
+                # Nova has just said that these lack it.
+                for earlier in state.record.tagged(SERVER).keys() - {host.id}:
+                    self._forget(state.record, earlier)
+                return
+            if holders and self._disks(host.id) is None:
+                raise RefusedError(f"Nova no longer has the server {host.id}, which {host.name} names")
+            if holders or state.is_unexplained:
+                continue
+            if not asked:
+                asked = self._ask_to_attach(state.record, host)
+            elif volume_id not in (self._disks(host.id) or ()):
+                raise RefusedError(
+                    f"Nova accepted the volume {state.record.label} for {host.name} and then gave up; "
+                    f"`openstack server event list {host.id}` and the log of nova-compute say why"
+                )
+        if state.is_unexplained:
+            raise state.unexplained()
+        raise BusyError(
+            f"the volume {state.record.label} is {state.record.status}, and Nova has not attached it to "
+            f"{host.name} within {self._wait:g} s; try again, or detach it and attach it anew"
+        )
+
+    def unmap(self, volume_id: str, host: Host, *, is_off: bool = False) -> None:
+        refusal, ever_in_nova, under_way = "", False, False
+        for _ in polls(self._detach_wait):
+            state = self._cinder.state(volume_id)
+            disks = self._disks(host.id)
+            in_nova = volume_id in (disks or ())
+            ever_in_nova |= in_nova
+            if (
+                disks is None
+                and _may_have_connected(state, host)
+                and not (is_off or self._is_harmless(host.id))
+            ):
+                raise _may_still_run(state, host)
+            if not (in_nova or state.held_by(host) or state.is_unexplained):
+                self._forget(state.record, host.id)
+                return
+            under_way |= state.record.status == "detaching"
+            if in_nova and state.held_by(host) and state.record.status not in ("attaching", "detaching"):
+                refusal = self._ask_to_detach(state.record, host)
+                under_way = not refusal
+        if state.is_unexplained:
+            raise state.unexplained()
+        if ever_in_nova:
+            raise self._stuck(state, host, refusal, under_way=under_way)
+        self._delete_leftovers(state, host)
+
+    def is_off(self, host: Host) -> bool:
+        server = self._server(host)
+        return server.is_off if server else self._has_ended(host.id)
+
+    def power_off(self, host: Host) -> None:
+        """Nova asks the guest first, and cuts the power after its shutdown_timeout."""
+        target = path("servers", host.id, "action")
+        reply = self._nova.request("POST", target, json={"os-stop": None}, repeatable=True)
+        if reply.status != 409:
+            checked(reply)
+        elif not ((server := self._server(host)) and (server.is_off or server.task == "powering-off")):
+            raise RefusedError(f"Nova will not stop {host.name}: {reason(reply)}")
+
+    def check(self) -> None:
+        field(self._nova.request("GET", "servers", params={"limit": 1}), "servers", list[_Named])
+
+    def _holders(
+        self, state: State, disks_of: Callable[[str], list[str] | None], is_harmless: Callable[[str], bool]
+    ) -> list[Holder]:
+        """Cinder's records can change while a guest writes, so Nova is asked about each tagged server."""
+        holders = state.holders()
+        for server in sorted(state.record.tagged(SERVER).keys() - {holder.id for holder in holders}):
+            disks = disks_of(server)
+            if disks is None and is_harmless(server):
+                self._forget(state.record, server)  # The proof goes when Nova's records are archived.
+            elif disks is None or state.record.id in disks:
+                holders.append(server_holder(state.record, server))
+        return holders
+
+    def _is_harmless(self, lost_server: str) -> bool:
+        return self._cinder_fences or self._has_ended(lost_server)
+
+    def _has_ended(self, server: str) -> bool:
+        """Say whether its hypervisor destroyed a server that Nova no longer has.
+
+        While a compute service is down, Nova deletes a server from its records alone, and frees its volumes
+        in Cinder. The guest may run on. Only the action log, which outlives the server, tells the two apart.
+        """
+        log = path("servers", server, "os-instance-actions")
+        reply = self._nova.request("GET", log)
+        if is_absent(reply) or reply.status == 403:
+            return False
+        for action in field(reply, "instanceActions", list[_Action]):
+            if action.action == "delete":
+                reply = self._nova.request("GET", f"{log}/{path(action.request_id)}")
+                if reply.status != 403 and _DESTROYED in field(reply, "instanceAction", _Action).events:
+                    return True
+        return False
+
+    def _server(self, host: Host) -> _Server | None:
+        reply = self._nova.request("GET", path("servers", host.id))
+        return None if is_absent(reply) else field(reply, "server", _Server)
+
+    def _disks(self, server: str) -> list[str] | None:
+        """Return the ids of a server's volumes, or None if Nova has no such server."""
+        reply = self._nova.request("GET", path("servers", server, "os-volume_attachments"))
+        if is_absent(reply):
+            return None
+        return [disk.volume_id for disk in field(reply, "volumeAttachments", list[_Disk])]
+
+    def _ask_to_attach(self, record: Record, host: Host) -> bool:
+        self._cinder.tag(record.id, self.tag_for(host))
+        target = path("servers", host.id, "os-volume_attachments")
+        body = {"volumeAttachment": {"volumeId": record.id}}
+        reply = self._nova.request("POST", target, json=body, repeatable=True)
+        if reply.ok:
+            return True
+        # Nova refuses a repetition of a request that it has accepted.
+        if reply.status == 400 and record.id in (self._disks(host.id) or ()):
+            return True
+        if reply.status < 500:
+            with suppress(DriverError):
+                self._cinder.untag(record.id, SERVER + host.id)
+        raise _attach_error(reply, record, host)
+
+    def _ask_to_detach(self, record: Record, host: Host) -> str:
+        """Return Nova's reason if it declines for now."""
+        target = path("servers", host.id, "os-volume_attachments", record.id)
+        reply = self._nova.request("DELETE", target, repeatable=True)
+        if reply.status == 400 or is_absent(reply) or (reply.status == 409 and "task_state" in reason(reply)):
+            return reason(reply)
+        if reply.status == 409:
+            said = f"Nova cannot detach {record.label} from {host.name}: {reason(reply)}"
+            raise BusyError(
+                f"{said} {_if_hypervisor_is_down(record)}"
+                if "unavailable" in said
+                else _with_unlock(said, host)
+            )
+        checked(reply)
+        return ""
+
+    def _stuck(self, state: State, host: Host, refusal: str, *, under_way: bool) -> DriverError:
+        record = state.record
+        if not state.held_by(host):
+            return RefusedError(
+                f"the volume {record.label} was detached in Cinder's records only: Nova still has it on "
+                f"{host.name}, which can write. Have an administrator run "
+                f"`openstack volume set --state in-use --attached {record.id}`, then run "
+                f"`openstack server remove volume {host.id} {record.id}`"
+            )
+        if not under_way:
+            why = refusal.rstrip(".") or f"it is {record.status}"
+            return BusyError(
+                f"Nova will not detach {record.label} from {host.name} yet: {why}. "
+                f"{_if_hypervisor_is_down(record)}"
+            )
+        return StillAttachedError(
+            f"Nova has not detached {record.label} from {host.name} within {self._detach_wait:g} s; it is "
+            f"{record.status}. A hung guest never lets go of a disk: `openstack server stop {host.id}` "
+            f"frees it. {_if_hypervisor_is_down(record, detaching=True)}"
+        )
+
+    def _delete_leftovers(self, state: State, host: Host) -> None:
+        """Remove attachments that Nova has disowned for a whole detach_timeout."""
+        for attachment in state.held_by(host):
+            self._cinder.remove("attachments", attachment.id)
+        if self._cinder.state(state.record.id).held_by(host):
+            raise BusyError(f"Cinder still lists {state.record.label} on {host.name}; try again")
+        self._forget(state.record, host.id)
+
+    def _forget(self, record: Record, server: str) -> None:
+        if SERVER + server in record.metadata:
+            with suppress(DriverError):  # A tag that stays costs one request to Nova per look.
+                self._cinder.untag(record.id, SERVER + server)
+
+
+def _is_attached(state: State, host: Host) -> bool:
+    finished = any(each.status == "attached" for each in state.held_by(host))
+    return finished and state.record.status not in ("attaching", "detaching")
+
+
+def _may_have_connected(state: State, host: Host) -> bool:
+    if attachments := state.held_by(host):
+        return any(each.status != "reserved" for each in attachments)
+    return host.id in state.record.tagged(SERVER)
+
+
+def _may_still_run(state: State, host: Host) -> DriverError:
+    record = state.record
+    steps = [f"`openstack volume attachment delete {each.id}`" for each in state.held_by(host)]
+    if host.id in record.tagged(SERVER):
+        steps.append(f"`openstack volume unset --property {SERVER}{host.id} {record.id}`")
+    return MayStillRunError(
+        f"the volume {record.label} was attached to {host.name}, a server that Nova no longer has, and "
+        "nothing proves that it has stopped. Once that is certain, run "
+        f"`flexdriver fence {host.name} --confirm-off`, or without Kubernetes {' and '.join(steps)}"
+    )
+
+
+def _if_hypervisor_is_down(record: Record, *, detaching: bool = False) -> str:
+    # For a minute Nova takes detaches that nobody carries out, and evacuation needs a volume that is in-use.
+    reset = f"run `openstack volume set --state in-use {record.id}`, " if detaching else ""
+    return (
+        "If its hypervisor is down, Nova can neither detach from the server nor stop it: an administrator "
+        f"must power the hypervisor off, {reset}force its compute service down and evacuate the server"
+    )
+
+
+def _attach_error(reply: Reply, record: Record, host: Host) -> DriverError:
+    said = f"Nova will not attach {record.label} to {host.name}: {reason(reply)}"
+    if reply.status == 400 and "availability_zone" in said:
+        return RefusedError(
+            f"{said} Run the pod in the zone {record.availability_zone}; with zones = true in the backend's "
+            "config, new volumes are made in their pod's zone and keep it there"
+        )
+    if reply.status == 403 and "disk devices" in said:
+        return RefusedError(f"{said} Move some pods with volumes to another node")
+    if reply.status == 409:
+        return BusyError(_with_unlock(said, host))
+    return RefusedError(said) if reply.status == 400 or is_absent(reply) else reply.error()
+
+
+def _with_unlock(said: str, host: Host) -> str:
+    return f"{said}; run `openstack server unlock {host.id}`" if "locked" in said else said

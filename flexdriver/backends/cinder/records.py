@@ -1,0 +1,246 @@
+"""Volumes and snapshots by name. Cinder lets names repeat, so making just one takes care."""
+
+import logging
+import re
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from flexdriver._util.files import file_for, locked
+from flexdriver._util.names import digest
+from flexdriver.backends.base import Context, Volume
+from flexdriver.backends.cinder.api import (
+    ADOPTED,
+    ALIAS,
+    INSTALLATION,
+    NAME,
+    UUID,
+    Cinder,
+    Kind,
+    Record,
+    field,
+    polls,
+)
+from flexdriver.backends.cloud import Seen
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
+
+_TWINS_WITHIN = timedelta(minutes=10)
+_UNFINISHED = ("creating", "downloading", "extending")
+
+log = logging.getLogger(__name__)
+
+
+class Records:
+    """This installation's volumes, or its snapshots.
+
+    A request that got no answer may land after its repetition. Of such twins the oldest is the one:
+    nothing ever returns the others, so they hold no data and are deleted when they are next seen.
+    """
+
+    def __init__(self, cinder: Cinder, kind: Kind, context: Context, wait: float, settle: float) -> None:
+        self._cinder = cinder
+        self._kind = kind
+        self._tags = {INSTALLATION: context.installation}
+        self._locks = context.state_dir / "locks" / f"cinder-{context.name}"
+        self._wait = wait
+        self._settle = settle
+        self._unanswered: dict[str, float] = {}
+        self._seen = Seen(self._present)
+
+    def search(self, tags: dict[str, str]) -> list[Record]:
+        """Return the oldest first."""
+        wanted = self._tags | tags
+        found = self._seen.complete(self._cinder.search(self._kind, wanted), wanted)
+        return sorted(
+            (each for each in found if NAME in each.metadata), key=lambda it: (it.created_at, it.id)
+        )
+
+    def all(self) -> list[Record]:
+        return list({each.metadata[NAME]: each for each in reversed(self.search({}))}.values())
+
+    def find(self, name: str) -> Record | None:
+        return next(iter(self._namesakes(name)), None)
+
+    def is_ours(self, record: Record) -> bool:
+        return self._tags.items() <= record.metadata.items()
+
+    def own(self, record: Record) -> Record:
+        if not self.is_ours(record):
+            raise RefusedError(f"the {self._kind} {record.label} does not belong to this installation")
+        return record
+
+    def create(self, name: str, body: dict[str, Any], tags: dict[str, str]) -> Record:
+        with locked(file_for(self._locks, name, f".{self._kind}"), f"the {self._kind} {name}", self._wait):
+            made = None
+            if not self._turned_up(name):
+                made = self._post(name, body | {"name": name, "metadata": self._tags | {NAME: name} | tags})
+            record = self._finished(name)
+            self._unanswered.pop(name, None)
+            if record.status.startswith("error"):
+                raise self._failure(record, ours=record.id == made)
+            for twin in self._namesakes(name)[1:]:
+                log.warning("deleting %s, an unused twin of %s", twin.label, record.id)
+                self._delete(twin.id)
+            return record
+
+    def delete(self, id: str, name: str) -> None:
+        # Twins go first: once the oldest is gone, the next would pass for it.
+        namesakes = [each.id for each in self._namesakes(name)]
+        for twin in namesakes[1:] if namesakes[:1] == [id] else ():
+            self._delete(twin)
+        self._delete(id)
+
+    def settled(self, id: str) -> Record:
+        for _ in polls(self._wait):
+            record = self._cinder.get(self._kind, id)
+            if record.status not in _UNFINISHED:
+                return record
+        raise self._still_busy(record)
+
+    def _present(self, id: str) -> Record | None:
+        with suppress(AbsentError):
+            record = self._cinder.get(self._kind, id)
+            return None if record.status == "deleting" else record
+        return None
+
+    def _namesakes(self, name: str) -> list[Record]:
+        found = self.search({NAME: name})
+        for other in found[1:]:
+            if (
+                other.attachments
+                or other.name != name
+                or other.created_at - found[0].created_at > _TWINS_WITHIN
+            ):
+                raise RefusedError(
+                    f"the {self._kind}s {found[0].id} and {other.id} both carry the name {name}, as after a "
+                    f"restore from a backup; remove the property {NAME} from the wrong one"
+                )
+        return found
+
+    def _turned_up(self, name: str) -> bool:
+        """Give an earlier request that got no answer its time to land."""
+        patience = self._unanswered.get(name, 0) - time.monotonic()
+        return any(self.find(name) for _ in polls(patience))
+
+    def _post(self, name: str, body: dict[str, Any]) -> str:
+        http = self._cinder.http
+        try:
+            reply = http.request("POST", f"{self._kind}s", json={self._kind: body})
+            made = field(reply, self._kind, Record).id
+        except UnreachableError:
+            self._unanswered[name] = time.monotonic() + self._settle
+            raise
+        self._unanswered[name] = time.monotonic() + self._settle  # Lists may lag.
+        return made
+
+    def _finished(self, name: str) -> Record:
+        record = None
+        for _ in polls(self._wait):
+            record = self.find(name)
+            if record and record.status not in _UNFINISHED:
+                return record
+        if record:
+            raise self._still_busy(record)
+        raise BusyError(f"Cinder accepted the {self._kind} {name} but does not list it yet; try again")
+
+    def _failure(self, record: Record, *, ours: bool) -> RefusedError:
+        why = self._cinder.why_failed(record.id)
+        if not ours:  # It may have failed long after it was made, with data on it.
+            return RefusedError(
+                f"the {self._kind} {record.label} exists with the status {record.status}: {why} "
+                "Have it repaired, or delete it"
+            )
+        self._delete(record.id)
+        return RefusedError(
+            f"Cinder could not make the {self._kind} {record.metadata[NAME]}: {why} "
+            "Check the free space, the volume type and the zone"
+        )
+
+    def _delete(self, id: str) -> None:
+        try:
+            if self.own(self.settled(id)).status != "deleting":
+                self._ask_to_delete(id)
+            for _ in polls(self._wait):
+                record = self._cinder.get(self._kind, id)
+                if record.status == "error_deleting":
+                    why = self._cinder.why_failed(id)
+                    raise RefusedError(f"Cinder failed to delete the {self._kind} {record.label}: {why}")
+        except AbsentError:
+            return
+        if record.status != "deleting":
+            raise RefusedError(
+                f"the {self._kind} {record.label} is {record.status} again: the storage behind Cinder keeps "
+                "it while clones depend on it; delete those first"
+            )
+
+    def _ask_to_delete(self, id: str) -> None:
+        try:
+            self._cinder.remove(f"{self._kind}s", id)
+        except RefusedError:
+            # Cinder also refuses a repetition of a request that it has accepted.
+            if self._cinder.get(self._kind, id).status != "deleting":
+                raise
+
+    def _still_busy(self, record: Record) -> BusyError:
+        return BusyError(
+            f"the {self._kind} {record.label} is still {record.status} after {self._wait:g} s; try again, "
+            "and if it lasts check that cinder-volume is running"
+        )
+
+
+class VolumeNames:
+    def __init__(self, cinder: Cinder, volumes: Records, installation: str) -> None:
+        self._cinder = cinder
+        self._volumes = volumes
+        self._installation = installation
+
+    def find(self, name: str) -> Record:
+        record = self._volumes.find(name) or next(iter(self._aliased(name)), None)
+        if not record:
+            raise AbsentError(f"Cinder has no volume {name} of the installation {self._installation}")
+        return record
+
+    def adopt(self, reference: str, name: str) -> Record:
+        record = self._look_up(reference)
+        tags = {INSTALLATION: self._installation, NAME: name}
+        if any(record.metadata.get(key, value) != value for key, value in tags.items()):
+            owner = record.metadata.get(INSTALLATION)
+            raise RefusedError(f"the volume {record.label} already belongs to the installation {owner}")
+        if (namesake := self._volumes.find(name)) and namesake.id != record.id:
+            raise RefusedError(
+                f"another volume, {namesake.id}, is already called {name}; choose another name"
+            )
+        self._cinder.tag(record.id, tags | {ADOPTED: "true"})
+        record.metadata |= tags
+        return record
+
+    def alias(self, volume: Volume, name: str) -> None:
+        if (namesake := self._volumes.find(name)) and namesake.id != volume.id:
+            raise RefusedError(
+                f"the PV {name} names the volume {volume.name}, but a volume {name} exists too"
+            )
+        earlier = {record.id for record in self._aliased(name)}
+        for id in earlier - {volume.id}:
+            self._cinder.untag(id, _alias_key(name))
+        if volume.id not in earlier:
+            self._cinder.tag(volume.id, {_alias_key(name): name})
+
+    def _aliased(self, name: str) -> list[Record]:
+        return self._volumes.search({_alias_key(name): name})
+
+    def _look_up(self, reference: str) -> Record:
+        if re.fullmatch(UUID, reference.lower()):
+            with suppress(AbsentError):
+                return self._cinder.get("volume", reference.lower())
+        found = self._cinder.named(reference)
+        if not found:
+            raise AbsentError(f"the project has no volume with the name or id {reference!r}")
+        if len(found) > 1:
+            ids = ", ".join(record.id for record in found)
+            raise InputError(f"several volumes are named {reference!r}; give one's id: {ids}")
+        return found[0]
+
+
+def _alias_key(name: str) -> str:
+    return ALIAS + digest(name, 16)

@@ -1,0 +1,239 @@
+"""Amazon Elastic Block Store."""
+
+import re
+
+from flexdriver._util.deadline import attempts
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.cloud import (
+    INSTALLATION_TAG,
+    NAME_TAG,
+    SOURCE_TAG,
+    ZONE_LABEL,
+    alias_tag,
+    by_name,
+    holders_by_name,
+    name_in,
+    only_time_outs_hang,
+    owner_tags,
+    require_unowned,
+)
+from flexdriver.backends.ebs import api as ebs_api
+from flexdriver.backends.ebs.api import Ec2, Ec2Error, Ec2Snapshot, Ec2Volume, Modification, tag_list
+from flexdriver.backends.ebs.creation import CLONE_TAG, Creation, Snapshots
+from flexdriver.backends.ebs.instances import Instances
+from flexdriver.backends.ebs.reads import Reads
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError, UnreachableError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import GIB, round_up
+
+
+class EbsBackend(Backend[ebs_api.Settings]):
+    Settings = ebs_api.Settings
+    parameters = frozenset({"type", "iops", "throughput", "encrypted", "kmsKeyId", "zone"})
+    stale_devices_revive = False
+
+    def __init__(self, context: Context, settings: ebs_api.Settings) -> None:
+        super().__init__(context, settings)
+        self._ours = {INSTALLATION_TAG: context.installation}
+        self._ec2 = Ec2(settings, context.credentials)
+        self._volumes = Reads(self._ec2, Ec2Volume)
+        self._snapshots = Snapshots(self._ec2)
+        self._instances = Instances(context, self._ec2, self._volumes)
+        self._creation = Creation(context, self._ec2, self._volumes, self._snapshots)
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        found = self._tagged(NAME_TAG, name) or self._tagged(alias_tag(name), name)
+        if not found:
+            raise AbsentError(f"there is no volume {name} in {self.settings.region}")
+        if len(found) > 1:
+            ids = ", ".join(sorted(each.id for each in found))
+            raise RefusedError(f"{ids} are all tagged as {name}; remove the flexdriver tags from all but one")
+        return _volume(found[0])
+
+    def volumes(self) -> list[Volume]:
+        return [_volume(each) for each in self._all()]
+
+    def create(self, new: NewVolume) -> Volume:
+        self.check_parameters(new.parameters)
+        return _volume(self._creation.create(new))
+
+    def delete(self, volume: Volume) -> None:
+        found = self._volumes.get(volume.id)
+        if found and found.held:
+            raise RefusedError(f"{volume.name} is attached to {', '.join(found.held)}; detach it first")
+        self._creation.tidy(volume.name)
+        try:
+            self._ec2.call("DeleteVolume", VolumeId=volume.id)
+        except Ec2Error as error:
+            deleting = error.code == "IncorrectState" and re.search("delet(ing|ed)", str(error))
+            if not (deleting or error.code == "InvalidVolume.NotFound" or (found and found.is_gone)):
+                raise
+        self._volumes.expect_gone(volume.id)
+        if (found := self._volumes.get(volume.id)) and not found.is_gone:
+            raise UnreachableError(
+                f"EC2 accepted the deletion of {volume.name} and still shows it; try again"
+            )
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        gib = round_up(size, GIB) // GIB
+        found, change = self._read(volume), self._modification(volume)
+        under_way = change and change.modification_state == "modifying"
+        if found.size >= gib and not under_way:
+            return _volume(found)
+        if found.size < gib and not (
+            change and change.target_size >= gib and change.modification_state != "failed"
+        ):
+            self._ec2.call("ModifyVolume", VolumeId=volume.id, Size=gib)
+        # The instance sees the new size from `optimizing` on, whatever DescribeVolumes says before.
+        for _ in attempts(self.settings.timeout, self.settings.poll_interval):
+            change = self._modification(volume)
+            if not change or change.target_size < gib or change.modification_state == "modifying":
+                continue
+            if change.modification_state == "failed":
+                raise RefusedError(f"EC2 could not grow {volume.name}: {change.status_message}")
+            self._volumes.expect(volume.id, "size", lambda found: not found or found.size >= gib)
+            if (found := self._read(volume)).size >= gib:
+                return _volume(found)
+        raise BusyError(f"{volume.name} is still growing; ask again later")
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        # Kubernetes' own PVs name a volume as aws://ZONE/ID.
+        match = re.fullmatch("(?:aws://[a-z0-9-]*/)?(vol-[0-9a-f]{8,17})", reference)
+        if not match:
+            raise InputError(f"{reference[:80]!r} is not a volume id; give one like vol-0123456789abcdef0")
+        found = self._read(Volume(name, match[1], 0))
+        require_unowned(found.id, found.labels, self.context, name)
+        if found.multi_attach_enabled:
+            raise RefusedError(f"{found.id} has Multi-Attach on, so EC2 would admit two writers; turn it off")
+        if others := [each.id for each in self._tagged(NAME_TAG, name) if each.id != found.id]:
+            raise RefusedError(f"there is already a volume {name} ({others[0]}); choose another name")
+        self._tag(found.id, owner_tags(self.context, name))
+        return _volume(self._read(Volume(name, found.id, 0)))
+
+    def alias(self, volume: Volume, name: str) -> None:
+        if named := self._tagged(NAME_TAG, name):
+            if named[0].id == volume.id:
+                return
+            raise RefusedError(f"the PV {name} names {volume.name}, and another volume is called {name}")
+        key = alias_tag(name)
+        earlier = [each.id for each in self._tagged(key, name)]
+        for id in set(earlier) - {volume.id}:
+            self._ec2.call("DeleteTags", Resources=[id], Tags=[{"Key": key}])
+            self._volumes.expect_untagged(id, key)
+        if volume.id not in earlier:
+            self._tag(volume.id, {**self._ours, key: name})
+
+    # Snapshots
+
+    def snapshots(self) -> list[Snapshot]:
+        return [_snapshot(each) for each in self._snapshots.tagged(self._ours) if NAME_TAG in each.labels]
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        return _snapshot(self._snapshots.take(volume, owner_tags(self.context, name)))
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        self._snapshots.delete(snapshot.id)
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        return Host(self._instances.id_of(node), node.name, node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        return _holders(self._read(volume))
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        held = self._instances.volumes_of(host, self._ours)
+        return by_name((name_in(each.labels, self.context), each.id, _locator(each, host)) for each in held)
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        return holders_by_name((each.labels[NAME_TAG], _holders(each)) for each in self._all())
+
+    def map(self, volume: Volume, host: Host) -> None:
+        self._instances.attach(volume, host)
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        found = self._read(volume)
+        if host.id not in found.held:
+            raise AbsentError(f"{volume.name} is not attached to {host.name}")
+        if (state := found.held[host.id].state) != "attached":
+            raise BusyError(f"the attachment of {volume.name} to {host.name} is {state}")
+        return Access(_locator(found, host))
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        with only_time_outs_hang():
+            self._instances.detach(volume, host)
+
+    # Machines
+
+    def is_off(self, host: Host) -> bool:
+        return self._instances.is_off(host)
+
+    def power_off(self, host: Host) -> None:
+        self._instances.power_off(host)
+
+    def check(self) -> list[Finding]:
+        subject = f"backend {self.context.name}"
+        findings = []
+        for each in self._all():
+            name = f"{each.labels[NAME_TAG]} ({each.id})"
+            if each.state == "error":
+                findings.append(Finding("error", subject, f"{name} has failed", "restore it from a snapshot"))
+            if each.multi_attach_enabled:
+                findings.append(Finding("warning", subject, f"{name} has Multi-Attach on", "turn it off"))
+        for snapshot in self._snapshots.tagged(self._ours):
+            if clone := snapshot.labels.get(CLONE_TAG):
+                message = f"{snapshot.id} was taken for the clone {clone}, which is not finished"
+                findings.append(
+                    Finding("warning", subject, message, "if it is not wanted, delete the snapshot")
+                )
+        return findings
+
+    def _all(self) -> list[Ec2Volume]:
+        return [each for each in self._volumes.tagged(self._ours) if name_in(each.labels, self.context)]
+
+    def _tagged(self, key: str, value: str) -> list[Ec2Volume]:
+        return [each for each in self._volumes.tagged({**self._ours, key: value}) if NAME_TAG in each.labels]
+
+    def _read(self, volume: Volume) -> Ec2Volume:
+        found = self._volumes.get(volume.id)
+        if not found or found.is_gone:
+            raise AbsentError(f"there is no volume {volume.id} in {self.settings.region}")
+        return found
+
+    def _tag(self, id: str, tags: dict[str, str]) -> None:
+        self._ec2.call("CreateTags", Resources=[id], Tags=tag_list(tags))
+        self._volumes.expect_tags(id, tags)
+
+    def _modification(self, volume: Volume) -> Modification | None:
+        action, key = "DescribeVolumesModifications", "VolumesModifications"
+        try:
+            changes = list(self._ec2.describe(action, key, Modification, VolumeIds=[volume.id]))
+        except Ec2Error as error:
+            if error.code == "InvalidVolumeModification.NotFound":
+                return None
+            raise
+        return changes[-1] if changes else None
+
+
+def _volume(found: Ec2Volume) -> Volume:
+    topology = {ZONE_LABEL: found.availability_zone} if found.availability_zone else {}
+    return Volume(found.labels[NAME_TAG], found.id, found.size * GIB, topology)
+
+
+def _snapshot(found: Ec2Snapshot) -> Snapshot:
+    return Snapshot(
+        found.labels[NAME_TAG], found.id, found.labels.get(SOURCE_TAG, ""), found.volume_size * GIB
+    )
+
+
+def _holders(found: Ec2Volume) -> list[Holder]:
+    return [Holder(instance, instance) for instance in found.held]
+
+
+def _locator(found: Ec2Volume, host: Host) -> Locator:
+    device = found.held[host.id].device.removeprefix("/dev/")
+    return Locator.of("ebs", found.id, found.size * GIB, device=device)

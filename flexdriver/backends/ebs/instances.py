@@ -1,0 +1,191 @@
+"""EC2 instances, and attaching volumes to them."""
+
+import logging
+import re
+from string import ascii_lowercase
+
+from flexdriver._util.deadline import attempts
+from flexdriver.backends.base import Context, Host, Node, Volume
+from flexdriver.backends.cloud import Slots
+from flexdriver.backends.ebs.api import Attachment, Ec2, Ec2Error, Ec2Volume, Instance, Reservation
+from flexdriver.backends.ebs.reads import Reads
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    InputError,
+    RefusedError,
+    StillAttachedError,
+    UnreachableError,
+)
+
+_INSTANCE_ID = "i-[0-9a-f]{8,17}"
+# Xen guests confuse single-letter names with /dev/sdX, and stop short of 52 volumes.
+_NAMES = [f"/dev/xvd{first}{second}" for first in "ab" for second in ascii_lowercase]
+_MORE_NAMES = [f"/dev/xvd{first}{second}" for first in "cd" for second in ascii_lowercase][:-2]
+_NOT_ATTACHED = ("IncorrectState", "InvalidAttachment.NotFound", "InvalidVolume.NotFound")
+
+log = logging.getLogger(__name__)
+
+
+class Instances:
+    def __init__(self, context: Context, ec2: Ec2, volumes: Reads[Ec2Volume]) -> None:
+        self._context = context
+        self._ec2 = ec2
+        self._settings = ec2.settings
+        self._volumes = volumes
+
+    def id_of(self, node: Node) -> str:
+        if node.provider_id:
+            if match := re.fullmatch(f"(?:aws://(?:.*/)?)?({_INSTANCE_ID})", node.provider_id):
+                return match[1]
+            raise InputError(f"{node.name} is not an EC2 instance: its providerID is {node.provider_id!r}")
+        if re.fullmatch(_INSTANCE_ID, node.name):
+            return node.name
+        wanted = [{"Name": "private-dns-name", "Values": [node.name, f"{node.name}.*"]}]
+        found = [each for each in self._describe(Filters=wanted) if each.state["Name"] != "terminated"]
+        remedy = "set the Node's spec.providerID to aws:///ZONE/INSTANCE"
+        if not found:
+            raise AbsentError(f"no instance in {self._settings.region} is named {node.name}; {remedy}")
+        if len(found) > 1:
+            ids = ", ".join(sorted(each.instance_id for each in found))
+            raise RefusedError(f"several instances are named {node.name} ({ids}); {remedy}")
+        return found[0].instance_id
+
+    def is_off(self, host: Host) -> bool:
+        # An unknown id proves nothing: the instance may run in another account or region.
+        instance = self._get(host)
+        if not instance:
+            return False
+        # A hibernated instance keeps its unwritten pages, and writes them when it wakes.
+        hibernated = "Hibernate" in instance.state_reason.get("Code", "")
+        return instance.state["Name"] == "terminated" or (
+            instance.state["Name"] == "stopped" and not hibernated
+        )
+
+    def power_off(self, host: Host) -> None:
+        if not self.is_off(host):
+            self._ec2.call("StopInstances", InstanceIds=[host.id], Force=True, SkipOsShutdown=True)
+        for _ in attempts(self._settings.timeout, self._settings.poll_interval):
+            if self.is_off(host):
+                return
+        raise BusyError(f"{host.name} was told to stop and has not stopped yet")
+
+    def volumes_of(self, host: Host, tags: dict[str, str]) -> list[Ec2Volume]:
+        """Return its volumes that have these tags. The list and the instance can each lag, so both count."""
+        listed = self._volumes.listed(tags, {"attachment.instance-id": host.id})
+        instance = self._get(host)
+        mappings = instance.block_device_mappings if instance else []
+        ids = {each.get("Ebs", {}).get("VolumeId") for each in mappings} - {each.id for each in listed}
+        found = [*listed, *(self._volumes.get(id) for id in ids if id)]
+        return [
+            each for each in found if each and host.id in each.held and tags.items() <= each.labels.items()
+        ]
+
+    def attach(self, volume: Volume, host: Host) -> None:
+        found = self._volumes.get(volume.id)
+        if not found or found.is_gone:
+            raise AbsentError(f"the volume {volume.name} ({volume.id}) has been deleted")
+        # EC2 refuses a second instance too, but not for a Multi-Attach volume.
+        if others := sorted(set(found.held) - {host.id}):
+            raise RefusedError(f"{volume.name} is attached to {', '.join(others)}")
+        if host.id not in found.held:
+            self._request_attach(volume, host)
+        for _ in attempts(self._settings.timeout, self._settings.poll_interval):
+            attachment = self._attachment(volume, host)
+            if not attachment:
+                raise BusyError(f"EC2 dropped the attachment of {volume.name} to {host.name}; try again")
+            if attachment.state == "attached":
+                return
+            if attachment.state != "attaching":
+                raise BusyError(f"{volume.name} is still being detached from {host.name}")
+        self.detach(volume, host)
+        raise BusyError(
+            f"{volume.name} was stuck attaching to {host.name} and has been detached; the next try uses "
+            "another device name, and if that sticks too, reboot the instance"
+        )
+
+    def detach(self, volume: Volume, host: Host) -> None:
+        if attachment := self._attachment(volume, host):
+            Slots(self._context, host.id).free(attachment.device)
+        if self._detached(volume, host, force=False):
+            return
+        # AWS allows Force only as a last resort, after an ordinary detach has failed.
+        if self._settings.force_detach:
+            log.warning("forcing %s off %s, which has not let go of it", volume.name, host.name)
+            if self._detached(volume, host, force=True):
+                return
+        raise StillAttachedError(
+            f"{volume.name} is stuck detaching from {host.name}, which may still write to it; "
+            f"unmount it there or stop the instance {host.id}"
+        )
+
+    def _request_attach(self, volume: Volume, host: Host) -> None:
+        instance = self._get(host)
+        if not instance:
+            raise AbsentError(f"{self._settings.region} has no instance {host.id}, which {host.name} names")
+        in_use = {mapping.get("DeviceName", "") for mapping in instance.block_device_mappings}
+        slots = Slots(self._context, host.id)
+        while device := slots.take(_NAMES, in_use) or slots.take(_MORE_NAMES, in_use):
+            try:
+                self._ec2.call("AttachVolume", VolumeId=volume.id, InstanceId=host.id, Device=device)
+            except Ec2Error as error:
+                if error.code == "InvalidParameterValue" and "already in use" in str(error):
+                    in_use.add(device)
+                    continue
+                if error.code != "VolumeInUse":
+                    raise
+                # Either another instance won, or an earlier request of ours did.
+                self._volumes.expect(volume.id, "holder", lambda found: bool(found and found.held))
+                if not self._attachment(volume, host):
+                    raise
+            except UnreachableError:
+                self._expect(volume, host, attached=True)
+                raise
+            self._expect(volume, host, attached=True)
+            return
+        raise RefusedError(f"{host.name} has too many volumes: no device name is free")
+
+    def _detached(self, volume: Volume, host: Host, force: bool) -> bool:
+        """Wait until EC2 both shows no attachment and refuses to detach it: a read alone may be stale."""
+        refused = not self._request_detach(volume, host, force)
+        self._volumes.expect(volume.id, "holder", lambda _: True)
+        for _ in attempts(self._settings.timeout, self._settings.poll_interval):
+            if self._attachment(volume, host):
+                continue
+            if refused or not self._request_detach(volume, host, force):
+                self._expect(volume, host, attached=False)
+                return True
+        return False
+
+    def _request_detach(self, volume: Volume, host: Host, force: bool) -> bool:
+        try:
+            # With the instance named, a late request cannot reach the volume's next holder.
+            self._ec2.call("DetachVolume", VolumeId=volume.id, InstanceId=host.id, Force=force)
+        except Ec2Error as error:
+            if error.code in _NOT_ATTACHED:
+                return False
+            raise
+        return True
+
+    def _expect(self, volume: Volume, host: Host, attached: bool) -> None:
+        self._volumes.expect(
+            volume.id, "holder", lambda found: bool(found and host.id in found.held) == attached
+        )
+
+    def _attachment(self, volume: Volume, host: Host) -> Attachment | None:
+        found = self._volumes.get(volume.id)
+        return found.held.get(host.id) if found else None
+
+    def _get(self, host: Host) -> Instance | None:
+        # By id, because EC2 answers other queries with an error while one zone is disrupted.
+        try:
+            found = self._describe(InstanceIds=[host.id])
+        except Ec2Error as error:
+            if error.code == "InvalidInstanceID.NotFound":
+                return None
+            raise
+        return found[0] if found else None
+
+    def _describe(self, **arguments: object) -> list[Instance]:
+        reservations = self._ec2.describe("DescribeInstances", "Reservations", Reservation, **arguments)
+        return [instance for reservation in reservations for instance in reservation.instances]

@@ -1,0 +1,230 @@
+"""heketi's API for block volumes: signed requests, and operations that run in the background."""
+
+import base64
+import hashlib
+import hmac
+import json
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from flexdriver._util.deadline import attempts
+from flexdriver._util.redaction import conceal
+from flexdriver.backends.http import Http, HttpSettings, RejectedError, Reply, path
+from flexdriver.credentials import Credentials
+from flexdriver.errors import BusyError, RefusedError, ThrottledError, UnreachableError, UnsupportedError
+
+POLL = 1.0
+"""Seconds between two looks at something that is under way."""
+
+_TOKEN_LIFE = 600
+_QUOTED_PASSWORD = re.compile(rb"(PASSWORD\W+)[\w-]+")
+
+T = TypeVar("T")
+
+
+class Export(Struct):
+    hosts: list[str] | None
+    iqn: str
+    lun: int = 0
+    username: str = ""
+    password: str = ""
+
+    def __post_init__(self) -> None:
+        conceal(self.password)
+
+    def __repr__(self) -> str:
+        return f"Export({self.iqn})"
+
+
+class Block(Struct):
+    id: str
+    name: str
+    size: int
+    blockvolume: Export
+    usablesize: int = 0
+
+    @property
+    def usable(self) -> int:
+        """GiB. Less than size after a growth that reached only some gateways."""
+        return self.usablesize or self.size
+
+
+class Operation(Struct):
+    id: str
+    type_name: str
+    status: str
+    """Empty while it runs. One that is "stale" or "failed" can only be rolled back."""
+
+
+class DamagedError(UnreachableError):
+    """heketi works, but cannot read one volume's entry."""
+
+
+class _Named(Struct):
+    name: str
+
+
+class _Blocks(Struct):
+    blockvolumes: list[str] | None
+
+
+class _Operations(Struct):
+    pendingoperations: list[Operation] | None
+
+
+def polls(seconds: float) -> Iterator[None]:
+    return attempts(seconds, POLL)
+
+
+class Heketi:
+    def __init__(self, url: str, settings: HttpSettings, credentials: Credentials, wait: float) -> None:
+        self._http = Http("heketi", url, settings)
+        self._credentials = credentials
+        self._wait = wait
+        self._key: str | None = None
+
+    def ids(self) -> list[str]:
+        """heketi leaves out volumes that are being made or deleted."""
+        return self._request("GET", "blockvolumes").json(_Blocks).blockvolumes or []
+
+    def block(self, id: str) -> Block | None:
+        return self._entry(id, Block)
+
+    def name(self, id: str) -> str | None:
+        """Read no more than the name of what may be somebody else's volume."""
+        named = self._entry(id, _Named)
+        return named.name if named else None
+
+    def operations(self) -> list[Operation]:
+        reply = self._request("GET", "operations/pending")
+        _require_release(9, "list its operations", reply)
+        return reply.json(_Operations).pendingoperations or []
+
+    def await_running(self, kind: str) -> None:
+        """Wait for the operations of a kind that are running now. heketi does not say whose they are."""
+        waiting = None
+        for _ in polls(self._wait):
+            running = {each.id for each in self.operations() if each.type_name == kind and not each.status}
+            waiting = running if waiting is None else waiting & running
+            if not waiting:
+                return
+        raise BusyError(
+            f"heketi has been busy with an earlier {kind} for {self._wait:g} s; try again, "
+            "and see `heketi-cli server operations list`"
+        )
+
+    def run(self, what: str, method: str, target: str, body: dict[str, Any] | None = None) -> str:
+        """Start an operation and wait for it. Return the id of the volume that it led to, if any."""
+        reply = self._start(method, target, body)
+        if _is_absent(reply):
+            return ""
+        if target.endswith("/expand"):
+            _require_release(10, what, reply)
+        if reply.status != 202:
+            raise _failure(what, reply)
+        queue = path("queue", _last_segment(reply))
+        for _ in polls(self._wait):
+            reply = self._request("GET", queue)
+            if reply.status == 303:
+                return _last_segment(reply)
+            if reply.status == 204:
+                return ""
+            if _is_absent(reply):  # It tells an outcome only once, and forgets all in a restart.
+                raise UnreachableError(f"heketi's answer to the request to {what} was lost; try again")
+            if reply.status != 200 or reply.headers.get("X-Pending") != "true":
+                raise _failure(what, reply)
+        raise BusyError(f"heketi has not finished the request to {what} within {self._wait:g} s; try again")
+
+    def forget_key(self) -> None:
+        self._key = None
+
+    def _entry(self, id: str, kind: type[T]) -> T | None:
+        reply = self._request("GET", path("blockvolumes", id))
+        if reply.status == 500 and reply.text:  # heketi itself always gives a reason.
+            raise DamagedError(f"heketi cannot read the block volume {id}: {reply.text}; see its log")
+        return None if _is_absent(reply) else reply.json(kind)
+
+    def _start(self, method: str, target: str, body: dict[str, Any] | None) -> Reply:
+        """heketi runs eight operations at once, and none while it makes a new hosting volume."""
+        for _ in polls(self._wait):
+            try:
+                return self._request(method, target, body)
+            except ThrottledError:
+                continue
+        raise ThrottledError(
+            f"heketi has turned requests away as too many for {self._wait:g} s; try again, "
+            "and see `heketi-cli server operations info`"
+        )
+
+    def _request(self, method: str, target: str, body: dict[str, Any] | None = None) -> Reply:
+        key = self._read_key() if self._key is None else self._key
+        reply = self._send(method, target, body, key)
+        if reply.status == 401 and (rotated := self._read_key()) != key:
+            reply = self._send(method, target, body, rotated)
+        if reply.status == 401:
+            source = self._credentials.source if self._credentials.configured else "the backend's credentials"
+            raise RejectedError(
+                f"{reply.origin} with HTTP 401: {reply.text}; put heketi's admin key in {source} as `key`, "
+                "and check both machines' clocks"
+            )
+        return reply
+
+    def _read_key(self) -> str:
+        key = self._key = self._credentials.read("key")["key"] if self._credentials.configured else ""
+        return key
+
+    def _send(self, method: str, target: str, body: dict[str, Any] | None, key: str) -> Reply:
+        token = _token(key, method, f"{urlsplit(self._http.url).path}/{target}")
+        headers = {"Authorization": f"bearer {token}"} if key else {}
+        reply = self._http.request(method, target, json=body, headers=headers)
+        if reply.ok:
+            return reply
+        # A failure can quote gluster-block's output, which holds the new volume's password.
+        return replace(
+            reply, body=_QUOTED_PASSWORD.sub(rb"\1***", reply.body.replace(token.encode(), b"***"))
+        )
+
+
+def _token(key: str, method: str, url_path: str) -> str:
+    """Return a JSON Web Token that is good for this one method and path."""
+    now = int(time.time())
+    request = hashlib.sha256(f"{method}&{url_path}".encode()).hexdigest()
+    claims = {"iss": "admin", "iat": now, "exp": now + _TOKEN_LIFE, "qsh": request}
+    signed = b".".join(
+        _base64(json.dumps(part).encode()) for part in ({"alg": "HS256", "typ": "JWT"}, claims)
+    )
+    return b".".join([signed, _base64(hmac.digest(key.encode(), signed, "sha256"))]).decode()
+
+
+def _base64(data: bytes) -> bytes:
+    return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+
+def _is_absent(reply: Reply) -> bool:
+    """A proxy or a wrong url says 404 too, but not in these words."""
+    return reply.status == 404 and reply.text == "Id not found"
+
+
+def _require_release(release: int, what: str, reply: Reply) -> None:
+    if reply.status == 404 and reply.text == "Invalid path or request":
+        raise UnsupportedError(f"this heketi cannot {what}; that needs release {release} or later")
+
+
+def _last_segment(reply: Reply) -> str:
+    if segment := reply.headers.get("Location", "").rpartition("/")[2]:
+        return segment
+    raise UnreachableError(f"{reply.origin} with HTTP {reply.status} but no Location")
+
+
+def _failure(what: str, reply: Reply) -> Exception:
+    if reply.status == 500:  # heketi's status for every refusal, such as a lack of space.
+        return RefusedError(f"heketi could not {what}: {reply.text}")
+    if reply.ok:
+        return UnreachableError(f"{reply.origin} with an unexpected HTTP {reply.status}; check url")
+    return reply.error()

@@ -1,0 +1,297 @@
+"""IBM Storage Virtualize: SAN Volume Controller, FlashSystem and Storwize."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from flexdriver.backends.arrays import protection as ibm_protection
+from flexdriver.backends.arrays.luns import (
+    LunNumbers,
+    access_by,
+    already_mapped,
+    held_elsewhere,
+    no_lun,
+    not_held,
+    with_login,
+)
+from flexdriver.backends.arrays.names import Disk, Names
+from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.ibm_svc.api import NAME_EXISTS, NO_SUCH_OBJECT, SvcApi, tolerating
+from flexdriver.backends.ibm_svc.hosts import SvcHosts, SvcSettings
+from flexdriver.backends.ibm_svc.volumes import SvcSnapshots, SvcVolumes
+from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import MIB, round_up
+
+_MAX_LABEL = 63
+_NOT_MAPPED = "5842"
+_SCAFFOLD_MINUTES = 5  # The array removes the snapshot behind a clone even if this process dies.
+_PROVISIONING: dict[str, dict[str, bool]] = {
+    "pool": {},
+    "thin": {"thin": True},
+    "compressed": {"compressed": True},
+}
+
+
+class _Protection(Struct):
+    vdisk_protection_enabled: str = ""
+    vdisk_protection_time: str = ""
+
+
+class SvcBackend(Backend[SvcSettings]):
+    """The array reuses its object numbers, so commands go by name and identity by UID."""
+
+    Settings = SvcSettings
+    uses_san = True
+    parameters = frozenset({"pool", "provisioning", "iogrp"})
+    lacks = frozenset({"alias"})
+
+    def __init__(self, context: Context, settings: SvcSettings) -> None:
+        super().__init__(context, settings)
+        self._api = SvcApi(context, settings.url, settings)
+        self._volumes = SvcVolumes(self._api, context)
+        self._hosts = SvcHosts(self._api, context.name, settings)
+        self._snapshots = SvcSnapshots(self._api)
+        self._names = Names(context, _MAX_LABEL)
+        self._luns = LunNumbers(context)
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        return self._names.find(name, self._volumes.disks(*self._references(name)))
+
+    def volumes(self) -> list[Volume]:
+        return self._names.ours(row.disk for row in self._volumes.our_rows())
+
+    def create(self, new: NewVolume) -> Volume:
+        flags = self._placement(new)
+        try:
+            volume = self.find(new.name)
+        except AbsentError:
+            flags["name"] = self._names.new_label(new.name)
+            with tolerating(NAME_EXISTS):
+                if new.source:
+                    self._clone(new.source, new.name, flags)
+                else:
+                    self._api.run("mkvolume", **flags, **_size(round_up(new.size, MIB)))
+            volume = self.find(new.name)
+        if isinstance(new.source, Volume):
+            self._snapshots.remove(self._names.label(new.name, kind="t"))
+        return self.grow(volume, new.size) if new.source else volume
+
+    def delete(self, volume: Volume) -> None:
+        with suppress(AbsentError):
+            if holders := self.holders(volume):
+                raise held_elsewhere(volume, holders)
+            try:
+                self._api.run("rmvolume", self._volumes.row(volume).name)
+            except (BusyError, RefusedError):
+                self._volumes.row(volume)  # The code for volume protection also stands for a missing one.
+                raise
+            self._volumes.row(volume)
+            raise BusyError(f"the array still lists the volume {volume.name}; try again")
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        # The command takes the increase, so two that overlap would both count.
+        with self._luns.lock(volume):
+            row = self._volumes.row(volume)
+            if 0 < row.disk.size < size:
+                command = "expandvolume" if self._volumes.is_hyperswap(row) else "expandvdisksize"
+                self._api.run(command, row.name, **_size(round_up(size, MIB) - row.disk.size))
+                row = self._volumes.row(volume)
+        if row.disk.size < size:
+            raise BusyError(
+                f"the array gives the size of {volume.name} as {row.capacity!r}, not {size}; "
+                "check the volume's state there"
+            )
+        return row.disk.as_volume(volume.name)
+
+    def adopt(self, reference: str, name: str) -> Volume:
+        disks = self._volumes.disks(reference, *self._references(name))
+        if not any(disk.is_called(reference) for disk in disks):
+            with suppress(AbsentError):  # An earlier call has renamed it.
+                return self._names.find(name, disks)
+        disk = self._names.to_adopt(reference, name, disks)
+        if self._names.name_of(disk) != name:
+            self._api.run("chvdisk", disk.label, name=self._names.new_label(name))
+        return self.find(name)
+
+    # Snapshots
+
+    def snapshots(self) -> list[Snapshot]:
+        sources = {volume.details["label"]: volume for volume in self.volumes()}
+        found = []
+        for row in self._snapshots.rows(filtervalue=f"snapshot_name=s_{self.context.installation}_*"):
+            if names := self._names.parse(row.snapshot_name, kind="s"):
+                # The array does not say how large a snapshot is. Its volume is at least as large.
+                source = sources.get(row.volume_name, Volume("", "", 0))
+                found.append(Snapshot(names[0], row.snapshot_name, source.name, source.size))
+        return found
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        self._snapshots.take(self._names.label(name, kind="s"), self._volumes.row(volume).name)
+        for snapshot in self.snapshots():
+            if snapshot.name == name:
+                return snapshot
+        raise BusyError(
+            f"the array is still deleting an earlier snapshot {name}; wait, or choose another name"
+        )
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        self._snapshots.remove(snapshot.id)
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        return self._hosts.find(node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        rows = self._volumes.mappings(volume)
+        for row in rows:
+            if not row.host_name:  # It may include any node, so none can be called detached.
+                raise _mapped_to_cluster(volume, row.host_cluster_name)
+        return _holders([row.host_name for row in rows])
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        names: dict[str, list[str]] = {}
+        volumes = self.volumes()
+        for uid, name in self._volumes.holders(volumes, self._hosts.names):
+            names.setdefault(uid, []).append(name or "a host cluster")
+        return {volume.name: _holders(names.get(volume.id, [])) for volume in volumes}
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        """The locators have the size 0: only a request for each volume, or a list of all, would tell it."""
+        luns: dict[str, dict[str, int]] = {}
+        rows = self._volumes.mappings_to(host.name)
+        for row in rows:
+            luns.setdefault(row.uid, {})[row.io_group] = row.lun or 0
+        ours = self._names.ours(Disk(row.vdisk_name, row.uid, 0) for row in rows)
+        return {each.name: self._locator(each, host, luns[each.id]) for each in ours}
+
+    def map(self, volume: Volume, host: Host) -> None:
+        with self._luns.lock(host):
+            if already_mapped(volume, host, self.holders(volume)):
+                return
+            self._hosts.check_is_the_node(host)
+            if not self._hosts.ports(host, {volume.details.get("io_group", "")}):
+                self._require_port(volume, host, self._volumes.io_groups(volume))
+            taken = {row.lun for row in self._volumes.mappings_to(host.name) if row.lun is not None}
+            # Without `force`, the array itself refuses a second host.
+            lun = self._luns.choose(host, taken)
+            self._api.run("mkvdiskhostmap", volume.details["label"], host=host.name, scsi=lun)
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
+        luns = {row.io_group: row.lun for row in rows if row.lun is not None}
+        if not luns:
+            raise no_lun(volume, host) if rows else not_held(volume, host)
+        self._require_port(volume, host, set(luns))
+        iqns = self._hosts.iqns(host) if self.settings.chap else ()
+        return access_by(self._locator(volume, host, luns), self.context, iqns)
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        with self._luns.lock(host), suppress(AbsentError):
+            rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
+            if not rows:
+                return
+            if rows[0].mapping_type == "shared":
+                raise _mapped_to_cluster(volume, rows[0].host_cluster_name)
+            self._luns.freed(host, {row.lun for row in rows if row.lun is not None})
+            with tolerating(_NOT_MAPPED):
+                self._api.run("rmvdiskhostmap", rows[0].name, host=host.name)
+
+    def check(self) -> list[Finding]:
+        self._api.login.check()
+        subject, findings = f"backend {self.context.name}", []
+        system = self._api.one(_Protection, "lssystem")
+        pools = {
+            self.settings.pool,
+            *(row.mdisk_grp_name for row in self._volumes.our_rows() if self._names.name_of(row.disk)),
+        }
+        for name in sorted(pools - {"", "many"}):
+            pool = None
+            with tolerating(*NO_SUCH_OBJECT):
+                pool = self._api.one(_Protection, "lsmdiskgrp", name)
+            if not pool:
+                findings.append(
+                    Finding("error", subject, f"the array has no pool {name!r}", "correct pool in the config")
+                )
+            # Older firmware has no setting for each pool.
+            elif system.vdisk_protection_enabled == "yes" and pool.vdisk_protection_enabled != "no":
+                message = (
+                    f"volume protection is on for the pool {name}: every drain and failover waits until "
+                    f"the volume has been idle for {system.vdisk_protection_time} minutes"
+                )
+                findings.append(Finding("error", subject, message, ibm_protection.REMEDY))
+        return findings
+
+    def _references(self, name: str) -> list[str]:
+        """Return what the array may call the volume of that name."""
+        references = [self.context.adopted[name]] if name in self.context.adopted else []
+        with suppress(InputError):  # No volume can have that name.
+            references.append(self._names.label(name))
+        return references
+
+    def _require_port(self, volume: Volume, host: Host, io_groups: set[str]) -> None:
+        if not self._hosts.ports(host, io_groups):
+            raise RefusedError(
+                f"the array has no {self.settings.transport} port through which {host.name} could reach "
+                f"{volume.name} in I/O group {' or '.join(sorted(io_groups))}; configure one, or correct "
+                "transport in the config. iogrp in the class chooses the group of new volumes"
+            )
+
+    def _locator(self, volume: Volume, host: Host, luns: dict[str, int]) -> Locator:
+        """With no port, it still tells a node which disk it holds."""
+        ports = self._hosts.ports(host, luns)
+        if self.settings.transport == "fc":  # Its locator has room for one number.
+            ports = [port for port in ports if luns[port.io_group] == luns[ports[0].io_group]]
+        numbers = [luns[port.io_group] for port in ports] or [min(luns.values())]
+        where: dict[str, Any] = {
+            "portal": [port.portal for port in ports if port.portal],
+            "target": [port.target for port in ports],
+            "lun": numbers if len(set(numbers)) > 1 else numbers[0],
+        }
+        locator = Locator.of(self.settings.transport, f"naa.{volume.id.lower()}", volume.size, **where)
+        return with_login(locator, self.settings)
+
+    def _placement(self, new: NewVolume) -> dict[str, Any]:
+        self.check_parameters(new.parameters)
+        pool = new.parameters.get("pool") or self.settings.pool
+        # A colon would ask for a mirror across two pools, and the value reaches a command line.
+        if not re.fullmatch("[A-Za-z_][A-Za-z0-9._ -]{0,62}", pool):
+            raise InputError(f"{pool[:80]!r} is not a pool's name; set pool in the class or the config")
+        provisioning = new.parameters.get("provisioning", "pool")
+        if provisioning not in _PROVISIONING:
+            raise InputError(f"provisioning: {provisioning[:40]!r} is unknown; use pool, thin or compressed")
+        flags = {"pool": pool, **_PROVISIONING[provisioning]}
+        if group := new.parameters.get("iogrp"):
+            if not re.fullmatch("[A-Za-z0-9_][A-Za-z0-9._ -]{0,62}", group):
+                raise InputError(f"iogrp: {group[:80]!r} is not the name or number of one I/O group")
+            flags["iogrp"] = group
+        return flags
+
+    def _clone(self, source: Volume | Snapshot, name: str, flags: dict[str, Any]) -> None:
+        label = source.id
+        if isinstance(source, Volume):  # The array clones snapshots only.
+            label = self._names.label(name, kind="t")
+            self._snapshots.remove(label)  # One that an interrupted call left may be of another volume.
+            self._snapshots.take(label, self._volumes.row(source).name, retentionminutes=_SCAFFOLD_MINUTES)
+        self._api.run("mkvolume", **flags, **self._snapshots.clone_flags(label))
+
+
+def _size(size: int) -> dict[str, Any]:
+    return {"size": size, "unit": "b"}
+
+
+def _mapped_to_cluster(volume: Volume, cluster: str) -> RefusedError:
+    return RefusedError(
+        f"the volume {volume.name} is mapped to the whole host cluster {cluster}; once no "
+        "member uses it, remove that mapping with rmvolumehostclustermap"
+    )
+
+
+def _holders(names: list[str]) -> list[Holder]:
+    return [Holder(name, name) for name in dict.fromkeys(names)]

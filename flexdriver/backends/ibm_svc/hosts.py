@@ -1,0 +1,168 @@
+"""The hosts of a Storage Virtualize array, and the ports through which they reach it."""
+
+import time
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from msgspec import Struct, field
+
+from flexdriver.backends.arrays.luns import ArraySettings, portal
+from flexdriver.backends.base import Host, Node
+from flexdriver.backends.ibm_svc.api import NO_SUCH_OBJECT, CommandError, SvcApi, tolerating
+from flexdriver.errors import AbsentError, InputError, RefusedError
+
+_PORTS_LIFETIME = 60
+
+
+class SvcSettings(ArraySettings, frozen=True, kw_only=True):
+    pool: str = ""
+    transport: Literal["iscsi", "fc"] = "iscsi"
+
+
+class _Initiator(Struct):
+    iscsi_name: str = ""
+    wwpn: str = field(default="", name="WWPN")
+
+
+class _Host(Struct):
+    name: str
+    nodes: list[_Initiator] = []
+    portset_id: str = ""
+
+    @property
+    def initiators(self) -> set[str]:
+        return {(each.iscsi_name or each.wwpn).lower() for each in self.nodes}
+
+
+class _Login(Struct):
+    host_name: str = ""
+    name: str = ""
+
+
+class _Controller(Struct):
+    id: str
+    iscsi_name: str
+    io_group: str = field(name="IO_group_id")
+
+
+class _Address(Struct):
+    node_id: str
+    v4: str = field(default="", name="IP_address")
+    v6: str = field(default="", name="IP_address_6")
+
+
+class _FcPort(Struct):
+    wwpn: str = field(name="WWPN")
+    owning_node_id: str
+    host_io_permitted: str
+    protocol: str = "scsi"
+
+
+class Port(Struct, frozen=True, order=True):
+    io_group: str
+    target: str
+    portal: str = ""
+
+
+class SvcHosts:
+    def __init__(self, api: SvcApi, backend: str, settings: SvcSettings) -> None:
+        self._api = api
+        self._settings = settings
+        self._table = f"[backends.{backend}.hosts]"
+        self._owners: dict[str, str] = {}  # Initiator to host name. Only a hint: each use is checked.
+        self._ports: dict[str, tuple[float, list[Port]]] = {}
+
+    def find(self, node: Node) -> Host:
+        initiators = self._initiators(node)
+        name = self._settings.hosts.get(node.name, node.name)
+        seen: dict[str, _Host | None] = {}
+        for candidate in self._candidates(name, initiators) if initiators else [name]:
+            if candidate and candidate not in seen:
+                host = seen[candidate] = self._read(candidate)
+                if host and host.initiators & initiators:
+                    return Host(host.name, host.name, node)
+        # A node that was reinstalled has new initiators, yet what its host holds must be unmapped.
+        if host := seen[name]:
+            return Host(host.name, host.name, node)
+        if node.name in self._settings.hosts:
+            raise InputError(
+                f"the array has no host {name!r}; correct the line for {node.name} in {self._table}"
+            )
+        wanted = "".join(f" or with the initiator {each}" for each in sorted(initiators))
+        raise AbsentError(
+            f"the array has no host called {name}{wanted}; define one with mkhost, or if it has another "
+            f'name there, add "{name}" = "THAT NAME" to {self._table}'
+        )
+
+    def check_is_the_node(self, host: Host) -> None:
+        """A host that merely has the node's name may be another cluster's machine."""
+        node, found = host.node, self._read(host.name)
+        if not found:
+            raise RefusedError(f"the array no longer has the host {host.name}; define it with mkhost")
+        if (node.iqns or node.wwpns) and not found.initiators & self._initiators(node):
+            raise RefusedError(
+                f"the array's host {host.name} has none of the {self._settings.transport} initiators of the "
+                f"node {node.name} ({', '.join(sorted(self._initiators(node))) or 'it has none'}); define a "
+                "host that has them, or correct transport in the config"
+            )
+
+    def names(self) -> list[str]:
+        return [host.name for host in self._api.rows(_Host, "lshost")]
+
+    def iqns(self, host: Host) -> Sequence[str]:
+        """Return the node's own or, where no agent has told them, those that the array has for it."""
+        found = None if host.node.iqns else self._read(host.name)
+        return [each.iscsi_name for each in found.nodes if each.iscsi_name] if found else host.node.iqns
+
+    def ports(self, host: Host, io_groups: Container[str]) -> list[Port]:
+        """Return the host's ways into those I/O groups, with any that are down just now."""
+        read_at, ports = self._ports.get(host.id, (0, []))
+        if time.monotonic() - read_at > _PORTS_LIFETIME or not any(
+            each.io_group in io_groups for each in ports
+        ):
+            ports = sorted(set(self._read_ports(host)))
+            self._ports[host.id] = time.monotonic(), ports
+        return [port for port in ports if port.io_group in io_groups]
+
+    def _initiators(self, node: Node) -> set[str]:
+        return {each.lower() for each in (node.wwpns if self._settings.transport == "fc" else node.iqns)}
+
+    def _candidates(self, name: str, initiators: set[str]) -> Iterator[str]:
+        """Yield host names, the likeliest first: only the view of a single host shows its initiators."""
+        yield from (self._owners.get(each, "") for each in sorted(initiators))
+        yield name
+        for initiator in sorted(initiators):
+            with suppress(CommandError):  # It is not logged in, or the firmware lacks the command.
+                if self._settings.transport == "fc":
+                    yield from (row.name for row in self._api.rows(_Login, "lsfabric", wwpn=initiator))
+                else:
+                    yield from (row.host_name for row in self._api.rows(_Login, "lshostiplogin", initiator))
+        yield from self.names()
+
+    def _read(self, name: str) -> _Host | None:
+        # The array would read digits as a host's number, and no host's name starts with one.
+        if name[0].isdigit() or len(name) > 63:
+            return None
+        with tolerating(*NO_SUCH_OBJECT):
+            host = self._api.one(_Host, "lshost", name)
+            self._owners.update(dict.fromkeys(host.initiators, host.name))
+            return host
+        return None
+
+    def _read_ports(self, host: Host) -> Iterator[Port]:
+        controllers = {each.id: each for each in self._api.rows(_Controller, "lsnode")}
+        if self._settings.transport == "fc":
+            for port in self._api.rows(_FcPort, "lstargetportfc"):
+                owner = controllers.get(port.owning_node_id)
+                if owner and port.host_io_permitted == "yes" and port.protocol == "scsi":
+                    yield Port(owner.io_group, port.wwpn.lower())
+            return
+        if portset := self._api.one(_Host, "lshost", host.name).portset_id:
+            addresses = self._api.rows(_Address, "lsip", filtervalue=f"portset_id={portset}")
+        else:
+            addresses = self._api.rows(_Address, "lsportip", filtervalue="failover=no")
+        for address in addresses:
+            if owner := controllers.get(address.node_id):
+                for ip in filter(None, [address.v4, address.v6]):
+                    yield Port(owner.io_group, owner.iscsi_name, portal(ip))

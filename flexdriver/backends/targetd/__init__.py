@@ -1,0 +1,312 @@
+"""Linux's LIO target, through targetd."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from flexdriver.backends.arrays import ListedArray
+from flexdriver.backends.arrays.luns import (
+    ArraySettings,
+    access_by,
+    already_mapped,
+    check_target,
+    held_elsewhere,
+    not_held,
+    portal,
+    read_chap,
+    with_login,
+)
+from flexdriver.backends.arrays.names import Disk, number
+from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.targetd.api import NAME_EXISTS, NO_EXPORT, NO_VOLUME, TargetdApi
+from flexdriver.backends.targetd.hidden import WHY_HIDDEN, HiddenVolumes
+from flexdriver.errors import AbsentError, InputError, RefusedError
+from flexdriver.findings import Finding
+from flexdriver.locator import Locator
+from flexdriver.units import MIB, round_up
+
+_MAX_DEVICE_NAME = 120  # Device-mapper's 127, less room for LVM's suffixes.
+_EXTENT = 4 * MIB
+
+
+class TargetdSettings(ArraySettings, frozen=True, kw_only=True):
+    pool: str
+    target: str
+    portals: Annotated[tuple[str, ...], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_target(self.target, "target")
+        for each in self.portals:
+            portal(each)
+        for initiator in self.hosts.values():
+            check_target(initiator, "hosts")
+
+
+class _Volume(Struct):
+    name: str
+    size: Any
+    uuid: str | None
+
+
+class _Pool(Struct):
+    name: str
+    type: str
+
+
+class _Export(Struct):
+    initiator_wwn: str
+    lun: int
+    vol_name: str
+    vol_uuid: str | None
+    vol_size: Any
+    pool: str = ""
+
+    @property
+    def holder(self) -> Holder:
+        return Holder(self.initiator_wwn.lower(), self.initiator_wwn)
+
+    @property
+    def disk(self) -> Disk:
+        return Disk(self.vol_name, self.vol_uuid or "", number(self.vol_size) or 0)
+
+
+class TargetdBackend(ListedArray[TargetdSettings]):
+    Settings = TargetdSettings
+    uses_san = True
+    lacks = frozenset({"alias", "adopt"})
+    max_label = 100
+
+    def __init__(self, context: Context, settings: TargetdSettings) -> None:
+        super().__init__(context, settings)
+        self._api = TargetdApi(context, settings.url, settings)
+        self._hidden = HiddenVolumes(context, settings.pool)
+
+    # Volumes
+
+    def find(self, name: str) -> Volume:
+        listed = self._listed()
+        with suppress(AbsentError):  # targetd runs LVM once for each export that it lists.
+            return self._names.find(name, listed)
+        try:
+            return self._names.find(name, self._with_hidden(listed, self._exports()))
+        except AbsentError as error:
+            raise AbsentError(f"{error}, unless an LVM snapshot of it makes targetd hide it") from None
+
+    def create(self, new: NewVolume) -> Volume:
+        self.check_parameters(new.parameters)
+        try:
+            volume = self.find(new.name)
+        except AbsentError:
+            label = self._fitting(self._names.new_label(new.name))
+            if new.source:
+                self._copy(new.source, label)
+            else:
+                size = round_up(new.size, _EXTENT)
+                self._api.change("vol_create", NAME_EXISTS, pool=self.settings.pool, name=label, size=size)
+            volume = self._made(label).as_volume(new.name)
+        return self.grow(volume, new.size) if new.source else volume
+
+    def delete(self, volume: Volume) -> None:
+        with self._luns.lock(volume):
+            if exports := self._exports_of(volume, self._exports()):
+                raise held_elsewhere(volume, [export.holder for export in exports])
+            self._destroy(volume)
+
+    def grow(self, volume: Volume, size: int) -> Volume:
+        with self._luns.lock(volume):
+            disk = self._disk(volume)
+            if disk.size < size:
+                self._refuse_hidden(disk)
+                self._api.change(
+                    "vol_resize", pool=self.settings.pool, name=disk.label, size=round_up(size, _EXTENT)
+                )
+                disk = self._disk(volume)
+        return disk.as_volume(volume.name)
+
+    # Snapshots: thin copies that are never exported.
+
+    def snapshots(self) -> list[Snapshot]:
+        named = ((self._names.parse(disk.label, 2, "s"), disk) for disk in self._listed())
+        return [Snapshot(names[1], disk.id, names[0], disk.size) for names, disk in named if names]
+
+    def create_snapshot(self, volume: Volume, name: str) -> Snapshot:
+        for snapshot in self.snapshots():
+            if snapshot.name == name:
+                return snapshot
+        label = self._fitting(self._names.label(volume.name, name, kind="s"))
+        self._copy(volume, label)
+        disk = self._made(label)
+        return Snapshot(name, disk.id, volume.name, disk.size)
+
+    def delete_snapshot(self, snapshot: Snapshot) -> None:
+        self._destroy(snapshot)
+
+    # Hosts
+
+    def host(self, node: Node) -> Host:
+        initiator = node.iqns[0] if node.iqns else self.settings.hosts.get(node.name)
+        if not initiator:
+            # Not AbsentError: targetd knows initiators alone, and any of them may be this node's.
+            raise InputError(
+                f"the iSCSI initiator of the node {node.name} is unknown; install open-iscsi and run the "
+                f'agent there, or add "{node.name}" = "iqn..." to [backends.{self.context.name}.hosts]'
+            )
+        return Host(initiator.lower(), initiator, node)
+
+    def holders(self, volume: Volume) -> list[Holder]:
+        exports = self._exports_of(volume, self._exports())
+        if not exports:
+            self._disk(volume)
+        return list(dict.fromkeys(export.holder for export in exports))
+
+    def all_holders(self) -> dict[str, list[Holder]]:
+        listed, exports = self._listed(), self._exports()
+        holders: dict[str | None, list[Holder]] = {}
+        for export in exports:
+            holders.setdefault(export.vol_uuid, []).append(export.holder)
+        ours = self._names.ours(self._with_hidden(listed, exports))
+        return {volume.name: holders.get(volume.id, []) for volume in ours}
+
+    def held_by(self, host: Host) -> dict[str, Locator]:
+        exports = {each.vol_uuid: each for each in self._exports() if each.holder.id == host.id}
+        # An export does not say reliably which pool it is from.
+        ours = self._names.ours(self._with_hidden(self._listed(), exports.values())) if exports else []
+        return {volume.name: self._locator(exports[volume.id]) for volume in ours if volume.id in exports}
+
+    def map(self, volume: Volume, host: Host) -> None:
+        # targetd would export it to a second initiator.
+        with self._luns.lock(volume), self._luns.lock(host):
+            exports = self._exports()
+            if already_mapped(volume, host, {each.holder for each in self._exports_of(volume, exports)}):
+                return
+            label = self._disk(volume).label
+            lun = self._luns.choose(host, [export.lun for export in exports if export.holder.id == host.id])
+            self._set_chap(host)
+            self._api.change(
+                "export_create", pool=self.settings.pool, vol=label, initiator_wwn=host.id, lun=lun
+            )
+
+    def access(self, volume: Volume, host: Host) -> Access:
+        for export in self._exports_of(volume, self._exports()):
+            if export.holder.id == host.id:
+                self._set_chap(host)  # The secret may have been rotated since the map.
+                return access_by(self._locator(export), self.context, [host.name])
+        raise not_held(volume, host)
+
+    def unmap(self, volume: Volume, host: Host) -> None:
+        # Removing a volume's last export also removes its LUN, which waits for commands in flight.
+        with self._luns.lock(host):
+            for export in self._exports_of(volume, self._exports()):
+                if export.holder.id == host.id:
+                    self._luns.freed(host, [export.lun])
+                    where = {"pool": self.settings.pool, "vol": export.vol_name}
+                    self._api.change("export_destroy", NO_EXPORT, **where, initiator_wwn=host.id)
+
+    def check(self) -> list[Finding]:
+        self._api.login.check()
+        self.all_holders()
+        if not self.settings.chap:
+            return []
+        self.context.credentials.read("chap_password")
+        message = (
+            "targetd turns authentication off with each export: unless an initiator's own ACL demands "
+            "CHAP, it is not enforced, and a login that offers it may fail"
+        )
+        remedy = "prepare each initiator as docs/backends/targetd.md says, or remove chap from the config"
+        return [Finding("warning", f"backend {self.context.name}", message, remedy)]
+
+    # The API
+
+    def _disks(self) -> list[Disk]:
+        return self._with_hidden(self._listed(), self._exports())
+
+    def _listed(self, pool: str = "") -> list[Disk]:
+        rows = self._api.rows("vol_list", _Volume, pool=pool or self.settings.pool)
+        disks = [Disk(row.name, row.uuid or "", number(row.size) or 0) for row in rows]
+        self._hidden.forget(disks)
+        return disks
+
+    def _with_hidden(self, listed: list[Disk], exports: Iterable[_Export]) -> list[Disk]:
+        """Add our volumes that vol_list leaves out."""
+        group = _group(self.settings.pool)
+        exported = (export.disk for export in exports if _group(export.pool) == group)
+        hidden = {
+            disk.label: disk for disk in (*self._hidden.recall(), *exported) if self._names.name_of(disk)
+        }
+        for disk in listed:
+            hidden.pop(disk.label, None)
+        # An export names any one pool of its volume group.
+        for pool in self._api.rows("pool_list", _Pool) if hidden else []:
+            if pool.type == "block" and pool.name != self.settings.pool and _group(pool.name) == group:
+                for disk in self._listed(pool.name):
+                    hidden.pop(disk.label, None)
+        self._hidden.remember(hidden.values())
+        return [*listed, *hidden.values()]
+
+    def _refuse_hidden(self, disk: Disk) -> None:
+        if self._hidden.has(disk):
+            raise RefusedError(
+                f"targetd cannot grow, copy or delete {disk.label}: {WHY_HIDDEN}. If the volume itself "
+                f"has been removed, delete {self._hidden.file(disk)}"
+            )
+
+    def _disk(self, wanted: Volume | Snapshot) -> Disk:
+        for read in self._listed, self._disks:
+            for disk in read():
+                if disk.id == wanted.id:
+                    return disk
+        raise AbsentError(f"targetd no longer has {wanted.name}")
+
+    def _fitting(self, label: str) -> str:
+        """LVM would fail to activate the volume, without saying why."""
+        if len(f"{_group(self.settings.pool)}{label}".replace("-", "--")) > _MAX_DEVICE_NAME:
+            raise InputError(f"the name {label} is too long for LVM, which counts each '-' twice")
+        return label
+
+    def _made(self, label: str) -> Disk:
+        for disk in self._listed():
+            if disk.label == label:
+                return disk
+        raise RefusedError(
+            f"targetd made {label} outside the pool {self.settings.pool}, as it does when a thin pool is "
+            "full; remove it with lvremove and extend the pool"
+        )
+
+    def _copy(self, source: Volume | Snapshot, label: str) -> None:
+        original = self._disk(source)
+        self._refuse_hidden(original)
+        self._api.change(
+            "vol_copy", NAME_EXISTS, pool=self.settings.pool, vol_orig=original.label, vol_new=label
+        )
+
+    def _destroy(self, doomed: Volume | Snapshot) -> None:
+        with suppress(AbsentError):
+            disk = self._disk(doomed)
+            self._refuse_hidden(disk)
+            self._api.change("vol_destroy", NO_VOLUME, pool=self.settings.pool, name=disk.label)
+
+    def _exports(self) -> list[_Export]:
+        return self._api.rows("export_list", _Export)
+
+    def _exports_of(self, volume: Volume, exports: list[_Export]) -> list[_Export]:
+        return [export for export in exports if export.vol_uuid == volume.id]
+
+    def _locator(self, export: _Export) -> Locator:
+        portals = [portal(each) for each in self.settings.portals]
+        where: dict[str, Any] = {"portal": portals, "target": self.settings.target, "lun": export.lun}
+        return with_login(
+            Locator.of("iscsi", f"serial.{export.vol_uuid}", export.disk.size, **where), self.settings
+        )
+
+    def _set_chap(self, host: Host) -> None:
+        if self.settings.chap:  # targetd forgets it with the host's last export.
+            chap = read_chap(self.context, [host.name])
+            login = {"in_user": chap.user, "in_pass": chap.password, "out_user": "", "out_pass": ""}
+            self._api.change("initiator_set_auth", None, initiator_wwn=host.id, **login)
+
+
+def _group(pool: str) -> str:
+    return pool.partition("/")[0]

@@ -1,0 +1,65 @@
+"""A recent list of every volume's holders, which spares the storage a read per isattached."""
+
+import threading
+from collections.abc import Callable
+
+from flexdriver.backends.base import Holder
+from flexdriver.errors import BusyError, describe
+
+MAX_AGE = 55
+_REST_SECONDS = 5
+
+
+class HolderCache:
+    def __init__(self, read: Callable[[], dict[str, list[Holder]]], clock: Callable[[], float]) -> None:
+        self._read = read
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._holders: dict[str, list[Holder]] = {}
+        self._taken = float("-inf")
+        self._changed: dict[str, float] = {}
+        self._refreshing = threading.Lock()
+        self._rest_until = float("-inf")
+        self._complaint = ""
+
+    def take(self) -> dict[str, list[Holder]]:
+        """Read every volume's holders afresh."""
+        started = self._clock()
+        holders = self._read()
+        with self._lock:
+            if started >= self._taken:
+                self._holders, self._taken = holders, started
+                self._changed = {name: when for name, when in self._changed.items() if when >= started}
+        return holders
+
+    def refresh(self) -> None:
+        """Return once the list is fresh, or raise. All who ask share one reading, and its failure.
+
+        Kubernetes asks about every volume at once. A read for each would use up the storage's rate limit,
+        and queue ahead of a fence.
+        """
+        with self._refreshing:
+            if not self._is_fresh() and self._rest_until <= self._clock():
+                self._complaint = f"that took over {MAX_AGE} s"
+                try:
+                    self.take()
+                except Exception as error:
+                    self._complaint = describe(error)
+                self._rest_until = self._clock() + _REST_SECONDS
+            if not self._is_fresh():
+                raise BusyError(f"cannot list the volumes' holders: {self._complaint}")
+
+    def void(self, volume: str) -> None:
+        """Distrust, for this volume, every list whose reading has already begun."""
+        with self._lock:
+            self._changed[volume] = self._clock()
+
+    def holder_of(self, volume: str) -> str | None:
+        """Return the id of the volume's one holder, if the list is fresh enough to tell."""
+        with self._lock:
+            holders = self._holders.get(volume, [])
+            fresh = self._is_fresh() and volume not in self._changed
+            return holders[0].id if fresh and len(holders) == 1 else None
+
+    def _is_fresh(self) -> bool:
+        return self._clock() - self._taken < MAX_AGE

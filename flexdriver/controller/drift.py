@@ -1,0 +1,339 @@
+"""Compares the storage with Kubernetes twice a minute, and repairs what has stayed wrong."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+from msgspec import Struct
+from prometheus_client import Gauge
+
+from flexdriver._util.threads import InTurn
+from flexdriver.backends.base import Holder
+from flexdriver.control.attacher import Attacher
+from flexdriver.controller.budget import MOST_NODES, WINDOW, Budget
+from flexdriver.controller.failover import metrics
+from flexdriver.controller.failover.failover import Failover
+from flexdriver.controller.failover.jobs import Jobs
+from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.failover.view import NodeView, view_of
+from flexdriver.controller.front_end import Use
+from flexdriver.errors import DisputedError, DriverError, describe
+from flexdriver.findings import Finding
+from flexdriver.kube.objects import Meta, Node, PersistentVolume, Pod
+from flexdriver.kube.records import Answer, NodeRecord
+
+Kind = Literal["forgotten", "unmapped", "unreported", "unfinished"]
+
+HARMLESS: Set[Kind] = {"unreported", "unfinished"}
+"""Their repair is an attach that Kubernetes has asked for."""
+
+PATIENCE: Mapping[Kind, float] = {"forgotten": 60, "unmapped": 0, "unreported": 60, "unfinished": 60}
+"""For how long each must be seen. Kubernetes' own attach and detach pass through most of them."""
+
+EVERY = 30
+KEEP_RECORDS = 15 * 60
+"""Kubernetes may send a deleted Node's detach six minutes late, and that needs the record."""
+
+DISPUTED = Gauge(
+    "flexdriver_nodes_disputed", "Nodes with working volumes that the storage does not list.", ["backend"]
+)
+STOPPED = Gauge("flexdriver_drift_stopped", "Nodes whose repairs are over the budget.", ["backend"])
+_GO_AHEAD = "check the config and the storage; if the repairs are right: flexdriver failover resume"
+
+log = logging.getLogger(__name__)
+
+
+class Disagreement(Struct, frozen=True, order=True):
+    """
+    forgotten: the storage maps it to a node on which nothing uses it.
+    unmapped: the node has it mounted, and the storage does not map it there.
+    unreported: a pod waits for it, the storage maps it, and the Node's status does not say so.
+    unfinished: a pod waits for it and the node is its recorded holder, but may not log in.
+    """
+
+    kind: Kind
+    node: str
+    use: Use
+
+
+def disagreements(
+    view: NodeView, driver: str, held: Set[Use], running: bool, can_fence: bool = True
+) -> set[Disagreement]:
+    """held has a Use for each PV of each volume that the node holds. running: the agent is to be believed."""
+    wanted = {use for pod in view.pods for use in view.uses(pod)}
+    waiting = {
+        use
+        for pod in view.pods
+        if pod.status.phase == "Pending" and not pod.metadata.deletion_timestamp
+        for use in view.uses(pod)
+    }
+    # The volumes of a node that is not running are failover's, with its guards, while they are listed.
+    busy = wanted | (view.mounted if running else view.listed)
+    # A pod whose claim or PV is missing from the cache may be using any of them.
+    all_known = not any(map(view.unknown_claims, view.pods))
+    found: dict[Kind, Set[Use]] = {"forgotten": held - busy if all_known else set()}
+    if running:
+        found["unreported"] = (held & waiting) - view.attached
+        if not can_fence:
+            staying = (pod for pod in view.pods if not pod.metadata.deletion_timestamp)
+            needed = {use for pod in staying for use in view.uses(pod)}
+            found["unfinished"] = (held & needed & view.attached) - view.mounted
+        if not quarantine_of(view.node):  # Else the unmap was a fence, and Recovery sees to it.
+            found["unmapped"] = view.mounted - view.dead_mounts - held
+    name = view.node.name
+    return {
+        Disagreement(kind, name, use) for kind, uses in found.items() for use in uses if use.driver == driver
+    }
+
+
+@dataclass
+class _Outcome:
+    """What one comparison could not put right."""
+
+    at_stake: set[str] = field(default_factory=set)
+    """The nodes that its repairs would harm, were they wrong."""
+    disputed: dict[str, str] = field(default_factory=dict)
+    """By node: the complaint."""
+    stopped: set[str] = field(default_factory=set)
+
+
+class Drift:
+    def __init__(self, failover: Failover, threads: InTurn | None = None) -> None:
+        self._runtime = failover.runtime
+        self._monitor = failover.monitor
+        self._proofs = failover.proofs
+        self._clock = failover.monitor.clock
+        self._threads = threads or InTurn()
+        self._jobs = Jobs(self._threads, self._clock)
+        self._next = float("-inf")
+        self._since: dict[str, dict[Disagreement, float]] = {}
+        self._holding: dict[str, set[str]] = {}
+        """By driver: the nodes that held something at the last reading, if it worked."""
+        self._nodeless_since: dict[str, float] = {}
+        self._outcomes: dict[str, _Outcome] = {}
+        self.budget = Budget(self._clock)
+
+    def step(self) -> None:
+        """Call this often. It does nothing unless a comparison is due."""
+        if not self._runtime.leadership.acting or self._monitor.guards.stale:
+            self._next, self._since, self._holding, self._nodeless_since = float("-inf"), {}, {}, {}
+            for driver in list(self._outcomes):
+                self._publish(driver, _Outcome())
+        elif self._next <= (now := self._clock()):
+            self._next = now + EVERY
+            for driver in self._runtime.attachers:
+                self._jobs.want(f"drift of {driver}", now, partial(self._compare, driver))
+            self._jobs.want("old records", now, self._remove_old_records)
+            self._monitor.guards_now()  # For the metric of the pause.
+
+    def findings(self) -> list[Finding]:
+        found = []
+        for outcome in list(self._outcomes.values()):
+            for node, complaint in sorted(outcome.disputed.items()):
+                message, _, remedy = complaint.partition("; ")
+                found.append(Finding("error", f"node {node}", message, remedy))
+            if outcome.stopped:
+                found.append(
+                    Finding("error", "drift repair", f"has stopped: {_over_budget(outcome)}", _GO_AHEAD)
+                )
+        return found
+
+    def _compare(self, driver: str) -> None:
+        attacher, now = self._runtime.attachers[driver], self._clock()
+        before = self._since.pop(driver, {})
+        by_volume = self._read(driver, attacher)
+        held = self._by_node(driver, attacher, by_volume)
+        found: set[Disagreement] = set()
+        for name in {*held, *(node.name for node in self._runtime.cache.nodes.values())}:
+            view = self._monitor.view(name) or self._without_node(
+                name, self._runtime.cache.pods_by_node[name]
+            )
+            found |= self._disagreements(view, driver, held[name])
+        since = self._since[driver] = {each: before.get(each, now) for each in found}
+        due = sorted(each for each in found if now - since[each] >= PATIENCE[each.kind])
+        outcome = _Outcome({each.node for each in due if each.kind not in HARMLESS})
+        self._threads.each(lambda each: self._try_repair(each, held[each.node], outcome), due)
+        disputing = [record for record in self._runtime.cache.records.values() if _kept(record, attacher)]
+        self._threads.each(partial(self._review_dispute, attacher, outcome), disputing)
+        self._publish(driver, outcome)
+
+    def _review_dispute(self, attacher: Attacher, outcome: _Outcome, record: NodeRecord) -> None:
+        """A node that has kept volumes against a list gets a new one, once the storage lists them again."""
+        name = record.name
+        if name in outcome.disputed or self._monitor.state(name) != "alive":
+            return
+        if name not in outcome.at_stake and not self._runtime.pause.until():
+            with suppress(DriverError):
+                attacher.clean(name)
+                return
+        outcome.disputed[name] = str(DisputedError(name, _kept(record, attacher)))
+
+    def _publish(self, driver: str, outcome: _Outcome) -> None:
+        runtime, self._outcomes[driver] = self._runtime, outcome
+        backend = runtime.attachers[driver].ports.backend
+        DISPUTED.labels(backend).set(len(outcome.disputed))
+        STOPPED.labels(backend).set(len(outcome.stopped))
+        for name, complaint in outcome.disputed.items():
+            if node := runtime.cache.nodes.get(name):
+                runtime.events.warning(node, "StorageDisagrees", f"nothing was cut off: {complaint}")
+
+    def _read(self, driver: str, attacher: Attacher) -> dict[str, list[Holder]]:
+        readable = metrics.STORAGE_READABLE.labels(attacher.ports.backend)
+        try:
+            by_volume = attacher.holder_cache.take()
+        except Exception:
+            self._holding.pop(driver, None)
+            readable.set(0)
+            raise
+        readable.set(1)
+        shared = {volume: holders for volume, holders in by_volume.items() if len(holders) > 1}
+        metrics.SHARED.labels(attacher.ports.backend).set(len(shared))
+        for volume, holders in shared.items():
+            for pv in self._runtime.cache.pvs_by_volume[f"{driver}/{volume}"]:
+                names = " and ".join(sorted(holder.name for holder in holders))
+                self._runtime.events.warning(pv, "SeveralHolders", f"the storage lets {names} write to it")
+        return by_volume
+
+    def _by_node(
+        self, driver: str, attacher: Attacher, by_volume: Mapping[str, list[Holder]]
+    ) -> dict[str, set[Use]]:
+        """A volume with no PV, and a host that no node has registered, are somebody else's business."""
+        held: dict[str, set[Use]] = defaultdict(set)
+        for volume, holders in by_volume.items():
+            for node in filter(None, (self._node_of(attacher, holder) for holder in holders)):
+                held[node] |= {Use(driver, pv.name) for pv in self._pvs(driver, volume)}
+        self._holding[driver] = set(held)
+        return held
+
+    def _node_of(self, attacher: Attacher, holder: Holder) -> str | None:
+        """Where the storage cannot fence, a note names the node, though its host may have changed."""
+        is_noted = not attacher.backend.can_fence and self._runtime.cache.records.get(holder.name)
+        return attacher.ports.node_of_host(holder.id) or (holder.name if is_noted else None)
+
+    def _disagreements(self, view: NodeView, driver: str, held: set[Use]) -> set[Disagreement]:
+        state = self._monitor.state(view.node.name)
+        if state == "unknown" and view.node.metadata.uid:
+            return set()
+        can_fence = self._runtime.attachers[driver].backend.can_fence
+        found = disagreements(view, driver, held, running=state == "alive", can_fence=can_fence)
+        forgotten = {each.use for each in found if each.kind == "forgotten"}
+        # Of two PVs that name one volume, the idle one must not take it from the other.
+        return {each for each in found if each.kind != "forgotten" or self._twins(each.use) <= forgotten}
+
+    def _try_repair(self, wrong: Disagreement, held: set[Use], outcome: _Outcome) -> None:
+        if (pv := self._runtime.cache.pvs.get(wrong.use.pv)) is None:
+            return
+        try:
+            pods = partial(self._runtime.api.all, Pod, fields=f"spec.nodeName={wrong.node}")
+            view = self._monitor.fresh_view(wrong.node) or self._without_node(wrong.node, pods())
+            if wrong in self._disagreements(view, wrong.use.driver, held):
+                self._repair(wrong, view.node, pv, outcome)
+        except DisputedError as error:
+            outcome.disputed[wrong.node] = describe(error)
+        except DriverError as error:
+            self._runtime.events.warning(pv, "DriftNotRepaired", f"{_found(wrong)}: {describe(error)}")
+
+    def _repair(self, wrong: Disagreement, node: Node, pv: PersistentVolume, outcome: _Outcome) -> None:
+        attacher, events = self._runtime.attachers[pv.driver], self._runtime.events
+        if attacher.is_attached(pv.volume, node.name) == (wrong.kind == "unmapped"):
+            return
+        if wrong.kind == "unfinished" and attacher.is_finished(pv.volume, node.name):
+            return
+        if vetoes := self._monitor.vetoes(node):
+            if vetoes[0].name != "off":
+                events.warning(pv, "DriftNotRepaired", f"{_found(wrong)}, but {vetoes[0].why}")
+            return
+        if wrong.kind not in HARMLESS and not self.budget.allows(outcome.at_stake):
+            outcome.stopped.add(node.name)
+            events.warning(pv, "DriftStopped", f"{_found(wrong)}, but {_over_budget(outcome)}; {_GO_AHEAD}")
+            return
+        remedy = self._apply(wrong, attacher, pv, node.metadata.uid)
+        metrics.REPAIRS.labels(wrong.kind).inc()
+        for subject in node, pv:
+            events.warning(subject, "DriftRepaired", f"{_found(wrong)}; {remedy}")
+
+    def _apply(self, wrong: Disagreement, attacher: Attacher, pv: PersistentVolume, uid: str) -> str:
+        api, node = self._runtime.api, wrong.node
+        if wrong.kind == "unmapped":
+            attacher.clean(node)  # The agent then reports a dead mount, and failover restarts its pods.
+            return "the node has cut the device off"
+        if wrong.kind in HARMLESS:
+            locator = attacher.attach(pv.ref, node)
+            self._runtime.leadership.check()
+            self._runtime.front_end.report_attached(api, node, wrong.use, locator)
+            return "added it there" if wrong.kind == "unreported" else "attached it again"
+        if not attacher.backend.can_fence and self._monitor.state(node) != "alive":
+            self._proofs.require(attacher.backend, attacher.host(node))
+        attacher.fence(pv.volume, node)  # A PV that was never attached has no alias on the storage.
+        self._runtime.leadership.check()
+        self._runtime.front_end.release(api, node, uid, [wrong.use])
+        return "unmapped it"
+
+    def _remove_old_records(self) -> None:
+        runtime, now = self._runtime, self._clock()
+        nodeless = [
+            record for record in runtime.cache.records.values() if not runtime.cache.nodes.get(record.name)
+        ]
+        since = self._nodeless_since = {
+            each.name: self._nodeless_since.get(each.name, now) for each in nodeless
+        }
+        for record in nodeless:
+            holds_nothing = all(
+                record.name not in self._holding.get(driver, since) for driver in runtime.attachers
+            )
+            if (
+                now - since[record.name] >= KEEP_RECORDS
+                and holds_nothing
+                and not runtime.api.get(Node, record.name)
+                and not self._may_still_hold(record)
+            ):
+                runtime.leadership.check()
+                runtime.api.delete(record)
+                log.info("removed the record of %s, which is deleted and holds nothing", record.name)
+
+    def _may_still_hold(self, record: NodeRecord) -> bool:
+        """Ask about each volume that the node last had mounted: a list that leaves it out proves nothing."""
+        try:
+            return any(
+                attacher.is_attached(pv.volume, record.name)
+                for attacher in self._runtime.attachers.values()
+                for each in record.status.volumes.get(attacher.ports.backend, ())
+                if (pv := self._runtime.cache.pvs.get(each.pv))
+            )
+        except DriverError:
+            return True
+
+    def _without_node(self, name: str, pods: list[Pod]) -> NodeView:
+        return view_of(self._runtime, Node(Meta(name)), pods, None)
+
+    def _pvs(self, driver: str, volume: str) -> list[PersistentVolume]:
+        return self._runtime.cache.pvs_by_volume[f"{driver}/{volume}"]
+
+    def _twins(self, use: Use) -> set[Use]:
+        pv = self._runtime.cache.pvs.get(use.pv)
+        return {Use(use.driver, twin.name) for twin in self._pvs(use.driver, pv.volume)} if pv else {use}
+
+
+def _kept(record: NodeRecord, attacher: Attacher) -> tuple[str, ...]:
+    return record.status.answers.get(attacher.ports.backend, Answer()).kept
+
+
+def _over_budget(outcome: _Outcome) -> str:
+    return (
+        f"repairs on {', '.join(sorted(outcome.at_stake))} would go past the budget of {MOST_NODES} nodes "
+        f"in {WINDOW // 60} minutes"
+    )
+
+
+def _found(wrong: Disagreement) -> str:
+    volume, node = wrong.use.pv, wrong.node
+    return {
+        "forgotten": f"{volume} is mapped to {node}, where nothing uses it",
+        "unmapped": f"{volume} is mounted on {node}, but was unmapped on the storage",
+        "unreported": f"{volume} is mapped to {node}, but is missing from its volumesAttached",
+        "unfinished": f"{volume} is recorded on {node}, which may not log in to it",
+    }[wrong.kind]

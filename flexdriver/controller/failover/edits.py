@@ -1,0 +1,92 @@
+"""Failover's changes to Nodes and pods."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from flexdriver.controller.failover.keys import DISRUPTION, FINALIZER, QUARANTINED, quarantine_of
+from flexdriver.controller.failover.view import is_unfinished
+from flexdriver.errors import AbsentError, RefusedError
+from flexdriver.kube.api import Api, compare_and_swap
+from flexdriver.kube.objects import Condition, Node, Pod, Taint
+
+Patch = dict[str, dict[str, object]]
+
+
+def quarantine(api: Api, name: str, uid: str = "") -> bool:
+    """Like the others, return whether anything changed. With a uid, raise if another Node has the name."""
+    taint = Taint(QUARANTINED, "NoSchedule", time_added=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
+    return edit_node(
+        api, name, lambda node: {} if quarantine_of(node) else _taints([*node.spec.taints, taint]), uid
+    )
+
+
+def lift_quarantine(api: Api, name: str, uid: str = "") -> bool:
+    def change(node: Node) -> Patch:
+        others = [taint for taint in node.spec.taints if taint.key != QUARANTINED]
+        return _taints(others) if quarantine_of(node) else {}
+
+    return edit_node(api, name, change, uid)
+
+
+def set_finalizer(api: Api, name: str, wanted: Callable[[Node], bool]) -> bool:
+    def change(node: Node) -> Patch:
+        others = [each for each in node.metadata.finalizers if each != FINALIZER]
+        if wanted(node) == (FINALIZER in node.metadata.finalizers):
+            return {}
+        return {"metadata": {"finalizers": [*others, FINALIZER] if wanted(node) else others}}
+
+    return edit_node(api, name, change)
+
+
+def _taints(taints: list[Taint]) -> Patch:
+    return {"spec": {"taints": taints}}
+
+
+@compare_and_swap
+def edit_node(api: Api, name: str, change: Callable[[Node], Patch], uid: str = "") -> bool:
+    """A change replaces a whole list that others also write, so it is a compare-and-swap."""
+    node = api.get(Node, name)
+    if node and uid and node.metadata.uid != uid:
+        raise RefusedError(f"the Node {name} has been replaced by another of that name")
+    if node is None or not (patch := change(node)):
+        return False
+    patch.setdefault("metadata", {})["resourceVersion"] = node.metadata.resource_version
+    try:
+        api.patch(Node, name, patch, status="status" in patch)
+    except AbsentError:
+        return False
+    return True
+
+
+def read_again(api: Api, pod: Pod) -> Pod | None:
+    """None if it is gone, though another may have its name."""
+    found = api.get(Pod, pod.name, pod.metadata.namespace)
+    return found if found and found.metadata.uid == pod.metadata.uid else None
+
+
+def force_delete(api: Api, pod: Pod) -> Pod | None:
+    """Rule 15: remove a fenced pod that no kubelet will remove. Return once it is gone or has failed.
+
+    The result is what its finalizers keep of it.
+    """
+    if not pod.metadata.finalizers:
+        api.delete(pod, grace=0)
+        return None
+    refusal = "it has not become Failed"
+    try:
+        if is_unfinished(pod):
+            _mark_failed(api, pod)
+    except RefusedError as error:  # Most Jobs let go of a deleted pod anyway.
+        refusal = f"{error}; apply flexdriver's manifests again for their RBAC"
+    api.delete(pod, grace=0)
+    if (left := read_again(api, pod)) and is_unfinished(left):
+        raise RefusedError(f"{', '.join(left.metadata.finalizers)} keeps the pod {pod.key}: {refusal}")
+    return left
+
+
+def _mark_failed(api: Api, pod: Pod) -> None:
+    """As Kubernetes' own pod clean-up does. A Job with a podFailurePolicy waits for this phase."""
+    message = "flexdriver has taken its volumes from its node"
+    condition = Condition("DisruptionTarget", "True", DISRUPTION, message, datetime.now(UTC))
+    patch = {"metadata": {"uid": pod.metadata.uid}, "status": {"phase": "Failed", "conditions": [condition]}}
+    api.patch(Pod, pod.name, patch, pod.metadata.namespace, status=True, style="strategic")

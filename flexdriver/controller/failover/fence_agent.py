@@ -1,0 +1,64 @@
+"""Runs one of ClusterLabs' fence-agents, which take KEY=VALUE lines on stdin."""
+
+import threading
+from collections.abc import Callable
+
+from flexdriver._util import tools
+from flexdriver.config import BackendConfig
+from flexdriver.controller.failover.settings import FenceAgent, unusable_option
+from flexdriver.credentials import Credentials, SecretReader
+from flexdriver.errors import InputError
+
+_ON, _OFF = 0, 2
+"""The exit codes of the action `status`."""
+_TRUSTED_FOR = 3
+"""Far less than a boot takes. It spares the BMC a question for each of the node's volumes."""
+
+
+class PowerSwitch:
+    def __init__(
+        self, node: str, settings: FenceAgent, read_secret: SecretReader, clock: Callable[[], float]
+    ):
+        self.agent = settings.agent
+        self._settings = settings
+        source = BackendConfig(
+            name=node,
+            type=settings.agent,
+            credentials_file=settings.credentials_file,
+            credentials_secret=settings.credentials_secret,
+        )
+        self._credentials = Credentials(source, read_secret)
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._seen_off = float("-inf")
+
+    def is_off(self) -> bool:
+        with self._lock:
+            if self._clock() - self._seen_off < _TRUSTED_FOR:
+                return True
+            if off := self._is_off_now():
+                self._seen_off = self._clock()
+            return off
+
+    def power_off(self, objection: Callable[[], str]) -> str:
+        """Return the objection, which is asked for only after the wait for this switch."""
+        with self._lock:
+            if not (why := objection()):
+                self._run("off", accept=(0,))
+            return why
+
+    def _is_off_now(self) -> bool:
+        code, output = self._run("status", accept=(_ON, _OFF))
+        # 2 is also how Python and argparse exit on a usage error, so the agent must say it too.
+        return code == _OFF and "Status: OFF" in output
+
+    def _run(self, action: str, accept: tuple[int, ...]) -> tuple[int, str]:
+        options = {key: str(value) for key, value in self._settings.options.items()}
+        if self._credentials.configured:
+            options |= self._credentials.read()
+        for key, value in options.items():
+            if problem := unusable_option(key, value):
+                raise InputError(f"{self._credentials.source}: {problem}")
+        lines = "".join(f"{key}={value}\n" for key, value in {**options, "action": action}.items())
+        result = tools.run(self.agent, stdin=lines, timeout=self._settings.timeout, accept=accept)
+        return result.returncode, result.stdout

@@ -1,0 +1,231 @@
+"""Which of a node's pods may move, and with which volumes? Pure functions of a Situation."""
+
+from collections.abc import Iterable, Iterator, Set
+from datetime import datetime, timedelta
+from typing import Any
+
+from msgspec import Struct
+
+from flexdriver.controller.failover.keys import FAILOVER, QUARANTINED, opted_out
+from flexdriver.controller.failover.view import NodeView
+from flexdriver.controller.front_end import Use
+from flexdriver.kube.objects import Node, PersistentVolume, Pod
+
+# Sources that are never attached to a node, and hold nothing that a new pod would miss.
+_PORTABLE = {"configMap", "csi", "downwardAPI", "emptyDir", "gitRepo", "image", "nfs", "projected", "secret"}
+_CLAIMS = {"persistentVolumeClaim", "ephemeral"}
+_YOUNG = timedelta(minutes=1)
+
+
+class Move(Struct, frozen=True):
+    """Pods that share volumes, and so go together or not at all. With no pod: a volume left behind."""
+
+    pods: tuple[Pod, ...]
+    volumes: tuple[Use, ...]
+
+
+class Stay(Struct, frozen=True):
+    pod: Pod
+    why: str
+
+
+class Plan(Struct, frozen=True):
+    moves: tuple[Move, ...] = ()
+    stays: tuple[Stay, ...] = ()
+    kept: tuple[Use, ...] = ()
+    """Volumes that no pod is known to use, and that one may."""
+    why_kept: str = ""
+
+    @property
+    def volumes(self) -> list[Use]:
+        return sorted(use for move in self.moves for use in move.volumes)
+
+
+def plan_moves(view: NodeView) -> Plan:
+    """Plan for a node that is dead."""
+    moves: list[Move] = []
+    stays: list[Stay] = []
+    groups = _groups(view)
+    unclaimed = view.listed - {use for group in groups for use in group.volumes}
+    doubt = _doubt(view)
+    # Without its pod's claim, a volume in use looks just like one that was left behind.
+    kept = {use for use in unclaimed if doubt or _may_be_in_use(use, view)}
+    kept_volumes = _on_storage(kept, view)
+    for group in groups:
+        reasons = {pod.key: why for pod in group.pods if (why := why_it_stays(pod, view))}
+        if reasons:
+            shared = f"it shares a volume with {next(iter(reasons))}, which stays"
+            stays += [Stay(pod, reasons.get(pod.key, shared)) for pod in group.pods]
+        elif kept_volumes & _on_storage(group.volumes, view):
+            stays += [Stay(pod, "another pod may use its volume through a second PV") for pod in group.pods]
+        else:
+            moves.append(group)
+    in_use = kept_volumes | _on_storage((use for group in groups for use in group.volumes), view)
+    moves += [Move((), (use,)) for use in sorted(unclaimed) if not in_use & _on_storage([use], view)]
+    why_kept = doubt or "its PV cannot be read, or names the claim of a pod on the node"
+    return Plan(tuple(moves), tuple(stays), tuple(sorted(kept)), why_kept if kept else "")
+
+
+def given_up(plan: Plan, view: NodeView, lost: Set[Use]) -> tuple[Move, ...]:
+    """Return the moves that need no second witness: their pods were evicted, or have lost a volume."""
+    return tuple(
+        move for move in plan.moves if _is_abandoned(move, view) or not lost.isdisjoint(move.volumes)
+    )
+
+
+def plan_restarts(view: NodeView, lost: Set[Use], now: datetime) -> tuple[list[Pod], list[Stay]]:
+    """Return the pods of a live node that must be deleted, and those that ought to be but may not."""
+    restarts, stays = [], []
+    for pod in view.pods:
+        uses = view.uses(pod)
+        if pod.metadata.deletion_timestamp or not (uses if view.deleted else uses & lost):
+            continue
+        if view.deleted:
+            restarts.append(pod)
+        elif opted_out(pod) or not _controller_kind(pod):
+            stays.append(Stay(pod, why_it_stays(pod, view)))
+        elif not _is_successor(pod, now):
+            restarts.append(pod)
+    return restarts, stays
+
+
+def is_clean(view: NodeView, lost: Set[Use], stays: list[Stay]) -> bool:
+    """Say whether a live node has done with its dead mounts, but for those of pods that stay."""
+    kept = {use for stay in stays for use in view.uses(stay.pod)}
+    return not view.deleted and lost <= kept
+
+
+def why_it_stays(pod: Pod, view: NodeView) -> str:
+    """Return why a pod is left alone, or nothing if it may move."""
+    if view.deleted:  # But for our finalizer, Kubernetes would have deleted every pod.
+        return ""
+    if opted_out(pod):
+        return f'it has the annotation {FAILOVER}: "false"'
+    if why := next(_foreign_volumes(pod, view), ""):
+        return why
+    if pod.metadata.uid in view.evicted:
+        return ""
+    if _controller_kind(pod) in ("", "DaemonSet"):
+        return "nothing would recreate it on another node"
+    if _tolerates_quarantine(pod):
+        return f"it tolerates the taint {QUARANTINED}, so its successor could land on the same node"
+    return ""
+
+
+def why_it_blocks(pod: Pod) -> str:
+    """Return why a pod that has failed and been deleted is still in its successor's way."""
+    if not pod.metadata.finalizers or _controller_kind(pod) != "StatefulSet":
+        return ""
+    return (
+        f"the successor of {pod.key} needs its name, which the finalizer "
+        f"{', '.join(pod.metadata.finalizers)} "
+        "keeps; see to the controller that owns that finalizer, or remove it"
+    )
+
+
+def _doubt(view: NodeView) -> str:
+    """Say why not all that the node's pods use is known."""
+    for key in view.unreadable_pods:
+        return f"the pod {key} cannot be read; correct or delete it"
+    for pod in view.pods:
+        for claim in view.unknown_claims(pod):
+            return (
+                f"the claim {claim} of {pod.key} is not bound to a known volume; mend that, or delete the pod"
+            )
+    return ""
+
+
+def _may_be_in_use(use: Use, view: NodeView) -> bool:
+    claim = next((pv.spec.claim_ref for pv in view.listed_pvs if pv.name == use.pv), None)
+    named = claim and any(f"{claim.namespace}/{claim.name}" in pod.claims for pod in view.pods)
+    return bool(named) or use.pv in view.unreadable_pvs
+
+
+def _on_storage(uses: Iterable[Use], view: NodeView) -> set[tuple[str, str]]:
+    return {(use.driver, view.volume_of(use)) for use in uses}
+
+
+def _is_abandoned(move: Move, view: NodeView) -> bool:
+    """While the Node is still Ready, an evicted pod's successor may land on it too, and never start."""
+    others = [pod for pod in move.pods if pod.metadata.uid not in view.evicted]
+    in_use = any(use.attachment in view.node.status.volumes_in_use for use in move.volumes)
+    return not others or (in_use and all(map(_is_unknown_to_kubelet, others)))
+
+
+def _is_unknown_to_kubelet(pod: Pod) -> bool:
+    return pod.status.phase == "Pending" and all(
+        each.type == "PodScheduled" for each in pod.status.conditions
+    )
+
+
+def _groups(view: NodeView) -> list[Move]:
+    groups: list[tuple[set[tuple[str, str]], list[Pod]]] = []
+    for pod in view.pods:
+        volumes, pods = _on_storage(view.uses(pod), view), [pod]
+        if not volumes:
+            continue
+        for joined in [group for group in groups if group[0] & volumes]:
+            groups.remove(joined)
+            volumes, pods = volumes | joined[0], joined[1] + pods
+        groups.append((volumes, pods))
+    return [
+        Move(tuple(pods), tuple(sorted({use for pod in pods for use in view.uses(pod)})))
+        for _, pods in groups
+    ]
+
+
+def _foreign_volumes(pod: Pod, view: NodeView) -> Iterator[str]:
+    for claim in pod.claims:
+        if (pv := view.pvs.get(claim)) is None:
+            yield f"its claim {claim} is not bound to a known volume"
+        elif pv.driver not in view.drivers and not _is_shared_file_system(pv, view.node):
+            yield f"its volume {pv.name} belongs to another driver, and flexdriver cannot fence it"
+    for volume in pod.spec.volumes:
+        if "hostPath" in volume:
+            if pod.metadata.annotations.get(FAILOVER, "").lower() != "true":
+                yield (
+                    f"its volume {volume['name']} is a folder of the node; if any node's will do, "
+                    f'annotate the pod with {FAILOVER}: "true"'
+                )
+        elif not _is_ours_or_portable(volume, view):
+            yield f"its volume {volume['name']} belongs to another driver, and flexdriver cannot fence it"
+
+
+def _is_ours_or_portable(volume: dict[str, Any], view: NodeView) -> bool:
+    if "flexVolume" in volume:
+        return volume["flexVolume"]["driver"] in view.drivers
+    return volume.keys() - {"name"} <= _PORTABLE | _CLAIMS
+
+
+def _is_shared_file_system(pv: PersistentVolume, node: Node) -> bool:
+    if pv.spec.nfs is not None:
+        return True
+    if not pv.spec.csi or not {"ReadWriteMany", "ReadOnlyMany"} & set(pv.spec.access_modes):
+        return False
+    attachment = f"kubernetes.io/csi/{pv.spec.csi.get('driver')}^{pv.spec.csi.get('volumeHandle')}"
+    return all(each.name != attachment for each in node.status.volumes_attached)
+
+
+def _controller_kind(pod: Pod) -> str:
+    """A static pod's owner is its Node, which recreates nothing."""
+    owners = pod.metadata.owner_references
+    return next((owner.kind for owner in owners if owner.controller and owner.kind != "Node"), "")
+
+
+def _tolerates_quarantine(pod: Pod) -> bool:
+    return any(
+        each.effect in ("", "NoSchedule")
+        and (
+            each.key in ("", QUARANTINED)
+            if each.operator == "Exists"
+            else (each.key, each.value) == (QUARANTINED, "")
+        )
+        for each in pod.spec.tolerations
+    )
+
+
+def _is_successor(pod: Pod, now: datetime) -> bool:
+    """One that the taint cannot keep away would be deleted over and over while the dead mount goes."""
+    created = pod.metadata.creation_timestamp
+    young = created is not None and now - created < _YOUNG
+    return pod.status.phase == "Pending" and young and _tolerates_quarantine(pod)

@@ -1,0 +1,84 @@
+"""The controller's process: starts the services, serves the front end and follows the config."""
+
+import logging
+import os
+import signal
+import threading
+from typing import NoReturn
+
+from prometheus_client import Gauge
+
+from flexdriver import __version__
+from flexdriver._util.names import this_node
+from flexdriver._util.tools import start_again
+from flexdriver.controller.config_check import check_config
+from flexdriver.controller.config_watch import ConfigWatch
+from flexdriver.controller.endpoints import count_unreadable, serve_endpoints
+from flexdriver.controller.front_end import FrontEnd
+from flexdriver.controller.runtime import Runtime
+from flexdriver.controller.services import Perform, Services, start_services
+from flexdriver.kube.api import Api
+from flexdriver.kube.workqueue import WorkQueue
+
+_TICK = 0.5
+_CONFIG_EVERY = 2
+_DRAIN_SECONDS = 20
+
+ACTING = Gauge("flexdriver_acting", "1 on the controller that acts, 0 on standby.")
+READY = Gauge("flexdriver_ready", "1 while /readyz answers ok.")
+CONFIG_VALID = Gauge(
+    "flexdriver_config_valid", "0 while the config file is refused and the last good one is in use."
+)
+
+log = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, front_end: FrontEnd, perform: Perform) -> None:
+        config, _ = check_config(needs_cluster=True)
+        assert config.cluster
+        self._runtime = Runtime(config, Api(config.cluster.kubeconfig), this_node(), front_end)
+        self._config = ConfigWatch(self._runtime)
+        # A thread of its own: judging a new config waits for the storage.
+        self._following = WorkQueue("the", self._follow_config, workers=1)
+        self._has_new_config = False
+        self._perform = perform
+        self._services: Services | None = None
+        self._serving = threading.Event()
+        front_end.open(self._runtime.attachers, self._serving)
+
+    def run(self) -> NoReturn:
+        runtime, stop = self._runtime, threading.Event()
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: stop.set())
+        log.info("flexdriver %s controller on %s", __version__, runtime.node)
+        ACTING.set_function(lambda: runtime.leadership.acting)
+        READY.set_function(lambda: not self._why_not_ready())
+        CONFIG_VALID.set_function(lambda: all(each.level != "error" for each in runtime.config_findings))
+        count_unreadable(runtime.cache.informers)
+        serve_endpoints(runtime.cluster.http_port, self._why_not_ready)
+        runtime.cache.start()
+        runtime.leadership.start()
+        self._following.add("config")
+        self._following.start()
+        while not stop.wait(_TICK if self._services else 0.05):
+            if not self._services and runtime.cache.synced and runtime.leadership.synced:
+                self._config.restore_names()
+                self._services = start_services(runtime, self._perform)
+                self._serving.set()
+            runtime.front_end.listen()
+            if self._has_new_config:
+                runtime.front_end.close(_DRAIN_SECONDS)
+                log.info("the config has changed; starting again")
+                start_again()
+        runtime.front_end.close(_DRAIN_SECONDS)
+        os._exit(0)  # Not waiting for threads that talk to storage: all that they do can be repeated.
+
+    def _follow_config(self, key: str) -> None:
+        self._has_new_config = self._config.has_changed()
+        self._following.add(key, after=_CONFIG_EVERY)
+
+    def _why_not_ready(self) -> str:
+        if not (self._services and self._runtime.cache.watching):
+            return "not watching the API server"
+        return self._services.failover.why_not_working() or self._runtime.front_end.why_not_ready()

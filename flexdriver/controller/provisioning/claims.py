@@ -1,0 +1,150 @@
+"""What a claim asks for, and the PV that answers it. No I/O."""
+
+import math
+from collections.abc import Mapping
+
+from lightkube.utils.quantity import parse_quantity
+from msgspec import Struct
+
+from flexdriver.backends.base import Volume
+from flexdriver.errors import InputError
+from flexdriver.kube.objects import PREFIX, Node, PersistentVolume, PersistentVolumeClaim, StorageClass
+from flexdriver.model import FILE_SYSTEMS
+from flexdriver.units import MAX_SIZE, MIB
+
+PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
+SELECTED_NODE = "volume.kubernetes.io/selected-node"
+FINALIZER = PREFIX + "reclaim"
+VOLUME_ID = PREFIX + "volume-id"
+STORAGE = PREFIX + "storage"
+
+_ASKED_OF = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner")
+_PV_OPTIONS = ("mountOptions", "mkfsOptions")
+_LEAST_SIZE = {"xfs": 300 * MIB}  # mkfs.xfs makes nothing smaller.
+_UBIQUITY = "ubiquity/flex"
+
+
+class Order(Struct, frozen=True):
+    size: int
+    fs_type: str
+    options: dict[str, str]
+    parameters: dict[str, str]
+    topology: dict[str, str]
+    source_claim: str
+    """NAMESPACE/NAME of the claim to clone, or empty."""
+
+
+def provisioner_of(claim: PersistentVolumeClaim) -> str:
+    """Kubernetes names one only when no PV fits and, if the class says so, a pod has a node."""
+    if claim.spec.volume_name or claim.metadata.deletion_timestamp:
+        return ""
+    return next(filter(None, map(claim.metadata.annotations.get, _ASKED_OF)), "")
+
+
+def pv_name(claim: PersistentVolumeClaim) -> str:
+    """The same on every try, so that a repeat finds the volume and makes no twin."""
+    return f"pvc-{claim.metadata.uid}"
+
+
+def is_provisioned(pv: PersistentVolume) -> bool:
+    return pv.metadata.annotations.get(PROVISIONED_BY) in (pv.driver, _UBIQUITY)
+
+
+def are_bound(claim: PersistentVolumeClaim, pv: PersistentVolume) -> bool:
+    """A claim may name any PV. Only the PV's own word makes it that claim's."""
+    owner = pv.spec.claim_ref
+    return bool(owner and owner.uid == claim.metadata.uid and claim.spec.volume_name == pv.name)
+
+
+def amount(resources: dict[str, str]) -> int:
+    """Return the bytes in a claim's or a PV's storage quantity."""
+    return math.ceil(parse_quantity(resources.get("storage", "0")) or 0)
+
+
+def storage(resources: dict[str, str]) -> int:
+    """Like amount, for a size that the storage is to be asked for."""
+    size = amount(resources)
+    if size > MAX_SIZE:
+        raise InputError(f"the size {resources['storage']} is over the limit of 1024Pi")
+    return size
+
+
+def order_for(claim: PersistentVolumeClaim, storage_class: StorageClass, node: Node | None) -> Order:
+    """Raise InputError, with what to change, for a claim that cannot be served."""
+    spec = claim.spec
+    if spec.volume_mode != "Filesystem":
+        raise InputError("raw block claims are not supported by FlexVolume; use volumeMode: Filesystem")
+    if others := [mode for mode in spec.access_modes if mode != "ReadWriteOnce"]:
+        raise InputError(
+            f"the access mode {others[0]} is not supported; a volume serves one node: use ReadWriteOnce"
+        )
+    if spec.selector is not None:
+        raise InputError("a claim with a selector cannot be provisioned; remove it, or make a matching PV")
+    source = spec.data_source_ref or spec.data_source
+    if source and (
+        source.kind != "PersistentVolumeClaim" or source.namespace not in ("", claim.metadata.namespace)
+    ):
+        raise InputError(
+            f"a {source.kind} cannot be the dataSource; name a claim in the same namespace, or restore a "
+            "snapshot with `flexdriver volume create --from`"
+        )
+    parameters = dict(storage_class.parameters)
+    fs_type = parameters.pop("fsType", "") or "ext4"
+    if fs_type not in FILE_SYSTEMS:
+        raise InputError(f"the class's fsType {fs_type!r} is not supported; use ext4 or xfs")
+    options = {key: parameters.pop(key) for key in _PV_OPTIONS if key in parameters}
+    if storage_class.mount_options:  # kubelet never starts a FlexVolume PV that has mountOptions of its own.
+        options["mountOptions"] = ",".join(
+            filter(None, [options.get("mountOptions"), *storage_class.mount_options])
+        )
+    return Order(
+        size=max(storage(spec.resources.requests), _LEAST_SIZE.get(fs_type, 0)),
+        fs_type=fs_type,
+        options=options,
+        parameters=parameters,
+        topology=node.metadata.labels if node else _first_allowed(storage_class),
+        source_claim=f"{claim.metadata.namespace}/{source.name}" if source else "",
+    )
+
+
+def pv_for(
+    claim: PersistentVolumeClaim,
+    storage_class: StorageClass,
+    source: Mapping[str, object],
+    volume: Volume,
+    annotations: Mapping[str, str] = {},
+) -> dict[str, object]:
+    meta = claim.metadata
+    spec: dict[str, object] = {
+        "capacity": {"storage": _quantity(volume.size)},
+        "accessModes": ["ReadWriteOnce"],
+        "persistentVolumeReclaimPolicy": storage_class.reclaim_policy,
+        "storageClassName": storage_class.name,
+        "claimRef": {
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "namespace": meta.namespace,
+            "name": meta.name,
+            "uid": meta.uid,
+        },
+        **source,
+    }
+    if volume.topology:
+        needs = [{"key": key, "operator": "In", "values": [value]} for key, value in volume.topology.items()]
+        spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [{"matchExpressions": needs}]}}
+    metadata = {
+        "name": volume.name,
+        "annotations": {PROVISIONED_BY: storage_class.provisioner, **annotations},
+        "finalizers": [FINALIZER],
+    }
+    return {"metadata": metadata, "spec": spec}
+
+
+def _quantity(size: int) -> str:
+    """Kubernetes keeps the style of a quantity, and itself turns 1048576Ki into 1Gi."""
+    return str(size) if size % 1024 else f"{size // 1024}Ki"
+
+
+def _first_allowed(storage_class: StorageClass) -> dict[str, str]:
+    terms = storage_class.allowed_topologies
+    return {each.key: each.values[0] for each in terms[0].match_label_expressions} if terms else {}

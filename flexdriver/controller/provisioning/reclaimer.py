@@ -1,0 +1,97 @@
+"""Deletes the volume of a provisioned PV whose claim has gone, if its policy is Delete."""
+
+from flexdriver.control.volumes import Volumes
+from flexdriver.controller.provisioning import identity
+from flexdriver.controller.provisioning.claims import FINALIZER, PROVISIONED_BY, is_provisioned
+from flexdriver.controller.reconciler import Reconciler
+from flexdriver.controller.runtime import Runtime
+from flexdriver.errors import BusyError, RefusedError, describe
+from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim
+
+
+class Reclaimer(Reconciler):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime, "reclaiming", workers=8)
+        self._nodes_with = self.cache.nodes.index(
+            lambda node: [each.name for each in node.status.volumes_attached]
+        )
+        self._nodes_using = self.cache.nodes.index(lambda node: node.status.volumes_in_use)
+        self.follow(self.cache.pvs, lambda pv: [pv.name] if self._is_ending(pv) or self._is_bare(pv) else [])
+
+    def reconcile(self, key: str) -> None:
+        api = self.runtime.api
+        pv = api.get(PersistentVolume, key)  # An admin may just have changed its policy.
+        if pv and self._is_bare(pv):
+            finalizers = [*pv.metadata.finalizers, FINALIZER]
+            metadata = {"resourceVersion": pv.metadata.resource_version, "finalizers": finalizers}
+            api.patch(PersistentVolume, key, {"metadata": metadata})
+            return  # That change brings it here again.
+        if pv is None or not self._is_ending(pv) or self._is_claimed(pv):
+            return
+        claim = pv.spec.claim_ref
+        if pv.spec.persistent_volume_reclaim_policy == "Delete" and claim and claim.uid:
+            if self._nodes_with[pv.attachment]:
+                self.queue.add(key, after=1)  # Kubernetes releases a PV before it has detached it.
+                return
+            if self.cache.pvs.get(key) != pv:
+                raise BusyError("the list of PVs is behind, and another may use this volume")
+            if node := self._live_user(pv):
+                self.runtime.events.normal(pv, "VolumeInUse", f"it is deleted once {node} has unmounted it")
+                self.queue.add(key, after=1)
+                return
+            try:
+                self._delete_volume(pv)
+            except Exception as error:
+                self.runtime.events.warning(pv, "VolumeFailedDelete", describe(error))
+                raise
+            api.delete(pv)
+            pv = api.get(PersistentVolume, key)
+        if pv and pv.metadata.deletion_timestamp and FINALIZER in pv.metadata.finalizers:
+            body = {"metadata": {"uid": pv.metadata.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
+            api.patch(PersistentVolume, key, body, style="strategic")
+
+    def _is_bare(self, pv: PersistentVolume) -> bool:
+        """Say whether a PV that was made here has lost its finalizer, as to `failover clean-up`."""
+        meta = pv.metadata
+        ours = pv.driver in self.runtime.attachers and meta.annotations.get(PROVISIONED_BY) == pv.driver
+        return ours and FINALIZER not in meta.finalizers and not meta.deletion_timestamp
+
+    def _live_user(self, pv: PersistentVolume) -> str | None:
+        """Return a node that says it has the volume mounted. A dead node's last word would stand for ever."""
+        reporting = self.runtime.attachers[pv.driver].ports.mounted_on(pv.volume)
+        for node in [*self._nodes_using[pv.attachment], *filter(None, map(self.cache.nodes.get, reporting))]:
+            if any((each.type, each.status) == ("Ready", "True") for each in node.status.conditions):
+                return node.name
+        return None
+
+    def _is_ending(self, pv: PersistentVolume) -> bool:
+        if pv.driver not in self.runtime.attachers or not is_provisioned(pv):
+            return False
+        if pv.metadata.deletion_timestamp:
+            return pv.status.phase != "Bound"
+        return (
+            pv.status.phase in ("Released", "Failed") and pv.spec.persistent_volume_reclaim_policy == "Delete"
+        )
+
+    def _is_claimed(self, pv: PersistentVolume) -> bool:
+        wanted = pv.spec.claim_ref
+        claim = self.runtime.api.get(PersistentVolumeClaim, wanted.name, wanted.namespace) if wanted else None
+        if not (wanted and claim):
+            return False
+        return claim.spec.volume_name == pv.name or (
+            claim.metadata.uid == wanted.uid and not claim.spec.volume_name
+        )
+
+    def _delete_volume(self, pv: PersistentVolume) -> None:
+        for other in self.cache.pvs_by_volume[f"{pv.driver}/{pv.volume}"]:
+            if other.name != pv.name:
+                raise RefusedError(
+                    f"the PV {other.name} uses the same volume; set this PV's policy to Retain"
+                )
+        attacher = self.runtime.attachers[pv.driver]
+        if volume := identity.find(attacher, pv.volume):
+            identity.require_same(attacher, pv, volume)
+        else:
+            identity.require_gone(attacher, pv, self.cache.pvs.values())
+        if not Volumes(attacher).delete(pv.volume) and volume:
+            raise BusyError(f"the storage showed the volume {pv.volume} and then did not; asking again")

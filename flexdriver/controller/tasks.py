@@ -1,0 +1,87 @@
+"""Carries out the operator's commands."""
+
+import logging
+import threading
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import msgspec
+
+from flexdriver.controller.reconciler import Reconciler
+from flexdriver.controller.runtime import Runtime
+from flexdriver.errors import AbsentError, DriverError, RefusedError, describe
+from flexdriver.kube.records import Task, TaskSpec
+
+_LIFETIME = 600
+"""Seconds after which whoever asked is taken to have gone."""
+_WORKERS = 256
+_PER_BACKEND = 8
+"""Commands on volumes and snapshots can take hours. The rest of them wait without holding a worker."""
+
+log = logging.getLogger(__name__)
+
+
+class TaskRunner(Reconciler):
+    def __init__(
+        self, runtime: Runtime, perform: Callable[[TaskSpec, Callable[[str], None]], object]
+    ) -> None:
+        super().__init__(runtime, "task", workers=_WORKERS)
+        self._perform = perform
+        self._turns: dict[str, threading.Semaphore] = {}
+        self.follow(self.cache.tasks, lambda task: [task.name])
+
+    def reconcile(self, key: str) -> None:
+        if (task := self.cache.tasks.get(key)) is None:
+            return
+        if task.status.done or not task.spec.operation.startswith(("volume-", "snapshot-")):
+            self._carry_out(key)
+            return
+        turns = self._turns.setdefault(task.spec.backend, threading.Semaphore(_PER_BACKEND))
+        if not turns.acquire(blocking=False):
+            self.queue.add(key, after=0.2)
+            return
+        try:
+            self._carry_out(key)
+        finally:
+            turns.release()
+
+    def _carry_out(self, key: str) -> None:
+        api = self.runtime.api
+        if (task := api.get(Task, key)) is None:
+            return
+        if task.status.done:
+            if _age(task) > _LIFETIME + 3 * 3600:
+                api.delete(task)
+            else:
+                self.queue.add(key, after=_LIFETIME)
+            return
+        self.runtime.leadership.check()
+        with suppress(AbsentError):  # The operator gave up.
+            self._report(task, controller=self.runtime.node)
+            try:
+                result = msgspec.json.encode(self._run(task))
+            except Exception as error:
+                log.warning("%s failed: %s", task.spec.operation, message := describe(error))
+                self._report(task, done=True, error=message)
+            else:
+                self._report(task, done=True, result=zlib.compress(result))
+
+    def _run(self, task: Task) -> object:
+        if _age(task) > _LIFETIME:
+            raise RefusedError("the command is over ten minutes old by the controller's clock; run it again")
+
+        def progress(text: str) -> None:
+            with suppress(DriverError):
+                self._report(task, progress=text)
+
+        return self._perform(task.spec, progress)
+
+    def _report(self, task: Task, **status: object) -> None:
+        self.runtime.api.patch(Task, task.name, {"status": status}, status=True)
+
+
+def _age(task: Task) -> float:
+    now = datetime.now(UTC)
+    return (now - (task.metadata.creation_timestamp or now)).total_seconds()

@@ -1,0 +1,76 @@
+"""A cluster's notes: a VolumeRecord for each volume, and a Secret for a login that must be kept."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from flexdriver.control.ports import Notes
+from flexdriver.errors import DriverError
+from flexdriver.kube.api import Api, ConflictError, compare_and_swap
+from flexdriver.kube.objects import PREFIX, Secret
+from flexdriver.kube.records import VolumeRecord
+from flexdriver.locator import Chap
+from flexdriver.notes import VolumeNote, volume_record_name
+
+BACKEND_LABEL = PREFIX + "backend"
+
+
+class VolumeRecords(Notes):
+    watches_mounts = True  # NoteKeeper does.
+
+    def __init__(self, backend: str, api: Api, namespace: str) -> None:
+        self.backend = backend
+        self._api = api
+        self._namespace = namespace
+
+    def note(self, name: str) -> VolumeNote | None:
+        record = self._api.get(VolumeRecord, self._record_name(name))
+        return record.note if record else None
+
+    def notes(self) -> list[VolumeNote]:
+        notes = []
+        for record in self._api.all(VolumeRecord, labels=f"{BACKEND_LABEL}={self.backend}"):
+            with suppress(DriverError):  # Work on that one volume fails, and names the record.
+                notes.append(record.note)
+        return notes
+
+    @compare_and_swap
+    def change_note(self, name: str, change: Callable[[VolumeNote], VolumeNote]) -> None:
+        record = self._api.get(VolumeRecord, self._record_name(name))
+        old = record.note if record else VolumeNote(self.backend, name)
+        new = msgspec.to_builtins(change(old))
+        if record is None:
+            metadata = {"name": self._record_name(name), "labels": {BACKEND_LABEL: self.backend}}
+            self._api.create(VolumeRecord, {"metadata": metadata, "spec": new})
+        elif new != (known := msgspec.to_builtins(old)):
+            # Null clears a field. Those that only a later release knows are left as they are.
+            spec = dict.fromkeys(known) | new
+            version = {"resourceVersion": record.metadata.resource_version}
+            self._api.patch(VolumeRecord, record.name, {"metadata": version, "spec": spec})
+
+    def forget(self, name: str) -> None:
+        if record := self._api.get(VolumeRecord, self._record_name(name)):
+            if record.spec.get("locator") and (secret := self._login_secret(name)):
+                self._api.delete(secret)
+            self._api.delete(record)
+
+    def keep_login(self, name: str, chap: Chap) -> None:
+        body = {"metadata": {"name": self._login_name(name)}, "stringData": msgspec.structs.asdict(chap)}
+        try:
+            self._api.create(Secret, body, self._namespace)
+        except ConflictError:
+            self._api.patch(Secret, self._login_name(name), body, self._namespace)
+
+    def kept_login(self, name: str) -> Chap | None:
+        secret = self._login_secret(name)
+        return Chap(secret.data["user"].decode(), secret.data["password"].decode()) if secret else None
+
+    def _record_name(self, volume: str) -> str:
+        return volume_record_name(self.backend, volume)
+
+    def _login_name(self, volume: str) -> str:
+        return f"login-{self._record_name(volume)}"
+
+    def _login_secret(self, volume: str) -> Secret | None:
+        return self._api.get(Secret, self._login_name(volume), self._namespace)

@@ -1,1 +1,0 @@
-"""status, explain and doctor. They read a picture of the cluster, and change nothing."""

@@ -1,0 +1,110 @@
+"""The FlexVolume protocol: options in, one reply out."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from flexdriver._util.names import check_name
+from flexdriver.errors import InputError, describe
+from flexdriver.locator import Locator
+from flexdriver.model import FILE_SYSTEMS, MountSpec
+
+MAX_OPTIONS = 64 * 1024
+CAPABILITIES = dict.fromkeys(
+    ["attach", "selinuxRelabel", "supportsMetrics", "fsGroup", "requiresFSResize"], True
+)
+
+_SECRET_PREFIX = "kubernetes.io/secret/"
+
+Reply = dict[str, object]
+
+
+class Options(MountSpec, frozen=True):
+    """The JSON argument of a call-out."""
+
+    given: dict[str, str] = {}
+    """Every option except the secrets."""
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "wwn", self.given.get("Wwn", self.wwn))
+
+
+def parse_options(text: str) -> Options:
+    if len(text) > MAX_OPTIONS:
+        raise InputError(f"the options have {len(text)} characters; the limit is {MAX_OPTIONS}")
+    try:
+        values = msgspec.json.decode(text.encode(errors="surrogateescape"), type=dict[str, str])
+    except ValueError as error:
+        raise InputError(f"the options must be one JSON object whose values are strings: {error}") from None
+    given = {key: value for key, value in values.items() if not key.startswith(_SECRET_PREFIX)}
+    pv = given.get("kubernetes.io/pvOrVolumeName") or given.get("volume")
+    if not pv:
+        raise InputError('the options name no volume; pass at least {"volume": "NAME"}')
+    # Ubiquity's PVs leave fsType empty and carry an option instead.
+    legacy_fs_type = given.get("fstype") if "Wwn" in given else None
+    fs_type = given.get("kubernetes.io/fsType") or legacy_fs_type or "ext4"
+    if fs_type not in FILE_SYSTEMS:
+        raise InputError(f"the file system {fs_type[:40]!r} is not supported; use ext4 or xfs")
+    access = given.get("kubernetes.io/readwrite") or "rw"
+    if access not in ("ro", "rw"):
+        raise InputError(f"kubernetes.io/readwrite must be ro or rw, not {access[:40]!r}")
+    return Options(
+        pv=check_name(pv, "PV"),
+        volume=check_name(given.get("volume") or pv, "volume"),
+        fs_type=fs_type,
+        read_only=access == "ro",
+        mount_options=_printable(given, "mountOptions"),
+        mkfs_options=_words(given, "mkfsOptions"),
+        given=given,
+    )
+
+
+def _printable(given: dict[str, str], key: str) -> str:
+    value = given.get(key, "").strip()
+    if not value.isprintable():
+        raise InputError(f"{key} holds a control character")
+    return value
+
+
+def _words(given: dict[str, str], key: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(_printable(given, key))) if key in given else ()
+    except ValueError as error:
+        raise InputError(f"{key} cannot be split into words: {error}") from None
+
+
+def parse_path(text: str) -> Path:
+    path = Path(text)
+    if not (path.is_absolute() and path.name and text.isprintable()) or ".." in path.parts:
+        raise InputError(
+            f"{text[:200]!r} is not a usable folder: give an absolute path below /, without '..'"
+        )
+    return path
+
+
+def parse_device(text: str) -> Locator | Path | None:
+    """kubelet passes the locator at first, later the path that we returned, and after a reboot nothing."""
+    if not text:
+        return None
+    return Path(text) if text.startswith("/") else Locator.parse(text)
+
+
+def answer(call_out: Callable[[], Reply]) -> Reply:
+    """Return the reply, however the call-out ends."""
+    try:
+        return {"status": "Success", **call_out()}
+    except Exception as error:
+        return {"status": "Failure", "message": describe(error)}
+
+
+def encode(reply: Reply) -> bytes:
+    # A name that is not UTF-8 reaches Python with surrogates, which JSON cannot carry.
+    if isinstance(message := reply.get("message"), str):
+        reply = {**reply, "message": message.encode(errors="backslashreplace").decode()}
+    return msgspec.json.encode(reply) + b"\n"
+
+
+def exit_code(reply: Reply) -> int:
+    return int(reply["status"] == "Failure")

@@ -1,0 +1,71 @@
+"""The links to /ubiquity/WWN that IBM's Ubiquity driver put in place of pods' folders."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from flexdriver._util.names import UBIQUITY_DRIVER
+from flexdriver.config import Config
+from flexdriver.flex.protocol import Options
+from flexdriver.node import staging
+from flexdriver.node.linux import mountinfo
+from flexdriver.node.state import StateFile
+from flexdriver.node.ubiquity import backend_of, is_volume_folder, transport_of
+
+
+def skipped_staging(file: StateFile, target: Path, options: Options) -> Path | None:
+    """Return kubelet's staging folder for one of Ubiquity's PVs, if nothing is staged yet.
+
+    kubelet took Ubiquity's "Not supported" for a mountdevice that worked, and sends no other until the
+    volume has left the node. It does send unmountdevice, if that folder is mounted.
+    """
+    if not (options.wwn and target.match(f"pods/*/volumes/{UBIQUITY_DRIVER.replace('/', '~')}/*")):
+        return None
+    state = file.read()
+    if state and state.staging and mountinfo.mount_at(Path(state.staging)):
+        return None
+    return target.parents[4] / "plugins/kubernetes.io/flexvolume" / UBIQUITY_DRIVER / "mounts" / options.pv
+
+
+def unmount(config: Config, target: Path) -> None:
+    """If target is one of Ubiquity's links, undo all that it did. No unmountdevice will follow."""
+    folder = _folder_behind(target)
+    if not folder:
+        return
+    with StateFile.of(config.state_dir, backend_of(config) or "ubiquity", target.name).lock():
+        if not _has_other_links(target, folder):
+            staging.flush_and_unmount(mountinfo.canonical(folder))
+            transport = transport_of(config.state_dir, folder)
+            if not mountinfo.mounts_of(transport.device_numbers()):
+                with staging.despite_unwritable_state(target.name):
+                    transport.release()
+        drop_link(target)
+
+
+def drop_link(target: Path) -> None:
+    """If target is one of Ubiquity's links, make way for a mount of ours, as after a reboot."""
+    folder = _folder_behind(target)
+    if not folder:
+        return
+    if _has_other_links(target, folder):
+        target.unlink()
+        return
+    staging.flush_and_unmount(mountinfo.canonical(folder))
+    target.unlink()
+    with suppress(OSError):  # Whatever a pod wrote there while nothing was mounted is kept.
+        folder.rmdir()
+
+
+def _folder_behind(target: Path) -> Path | None:
+    try:
+        folder = target.readlink()
+    except OSError:
+        return None
+    return folder if is_volume_folder(folder) else None
+
+
+def _has_other_links(target: Path, folder: Path) -> bool:
+    """A dead pod's link may be cleaned up while its successor uses the mount."""
+    if target.parent.parent.name != "volumes" or len(target.parents) < 4:
+        return False
+    links = (pod / target.relative_to(target.parents[2]) for pod in target.parents[3].iterdir())
+    return any(link != target and _folder_behind(link) == folder for link in links)

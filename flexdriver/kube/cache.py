@@ -1,0 +1,59 @@
+"""The controller's picture of the cluster."""
+
+from typing import Any
+
+from flexdriver.kube.api import Api
+from flexdriver.kube.informer import Informer
+from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod, StorageClass
+from flexdriver.kube.records import NodeRecord, Task, VolumeRecord
+
+
+class Cache:
+    def __init__(self, api: Api) -> None:
+        self.nodes = Informer(api, Node)
+        self.leases = Informer(api, Lease, "kube-node-lease")
+        self.pods = Informer(api, Pod)
+        self.pvs = Informer(api, PersistentVolume)
+        self.claims = Informer(api, PersistentVolumeClaim)
+        self.classes = Informer(api, StorageClass)
+        self.records = Informer(api, NodeRecord)
+        self.volume_records = Informer(api, VolumeRecord)
+        self.tasks = Informer(api, Task)
+        self.informers: list[Informer[Any]] = [
+            each for each in vars(self).values() if isinstance(each, Informer)
+        ]
+
+        self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
+        self.pods_by_claim = self.pods.index(lambda pod: pod.claims)
+        self.pvs_by_volume = self.pvs.index(lambda pv: [f"{pv.driver}/{pv.volume}"])
+        """By DRIVER/VOLUME."""
+        self.records_by_host = self.records.index(
+            lambda record: [f"{backend}/{host}" for backend, host in record.spec.hosts.items()]
+        )
+        """By BACKEND/HOST_ID."""
+        self.records_by_mount = self.records.index(
+            lambda record: [
+                f"{backend}/{name}"
+                for backend, volumes in record.status.volumes.items()
+                for each in volumes
+                if each.alive
+                for name in {each.pv, each.volume or each.pv}
+            ]
+        )
+        """By BACKEND/PV and BACKEND/VOLUME: the nodes that last reported it mounted and alive."""
+
+    def start(self) -> None:
+        for informer in self.informers:
+            informer.start()
+
+    @property
+    def synced(self) -> bool:
+        return all(informer.synced.is_set() for informer in self.informers)
+
+    @property
+    def watching(self) -> bool:
+        return all(informer.watching_since for informer in self.informers)
+
+    def pv_of(self, claim_key: str) -> PersistentVolume | None:
+        claim = self.claims.get(claim_key)
+        return self.pvs.get(claim.spec.volume_name) if claim else None

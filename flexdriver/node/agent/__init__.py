@@ -1,0 +1,1 @@
+"""The long-running process on each node. It alone, of `node`, talks to Kubernetes."""

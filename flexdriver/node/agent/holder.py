@@ -1,0 +1,76 @@
+"""For storage that cannot fence: says, from the volume's record, whether this node holds it."""
+
+import os
+import socketserver
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from flexdriver._util.files import socket_address
+from flexdriver._util.threads import spawn
+from flexdriver.errors import DriverError, describe
+from flexdriver.kube.api import Api
+from flexdriver.kube.records import NodeRecord, VolumeRecord
+from flexdriver.locator import Locator
+from flexdriver.node.holder import ANSWER_SECONDS, MAX_LINE, Answer, Question, socket_path
+from flexdriver.notes import VolumeNote, volume_record_name
+
+
+def serve_questions(state_dir: Path, api: Api, node: str, key: str) -> None:
+    """Start answering. Hold the agent's lock: any socket that is there is taken for a leftover."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        timeout = ANSWER_SECONDS
+
+        def handle(self) -> None:
+            with suppress(OSError, ValueError):  # The asker takes silence for a no.
+                question = msgspec.json.decode(self.rfile.readline(MAX_LINE), type=Question)
+                self.wfile.write(msgspec.json.encode(_answer(api, node, key, question)) + b"\n")
+
+    with socket_address(socket_path(state_dir)) as address:
+        Path(address).unlink(missing_ok=True)
+        server = socketserver.ThreadingUnixStreamServer(address, Handler, bind_and_activate=False)
+        server.daemon_threads = True
+        server.request_queue_size = 256
+        server.server_bind()
+        os.chmod(address, 0o600)  # Nobody can connect before the next line.
+        server.server_activate()
+    spawn("questions", lambda: server.serve_forever(3600))
+
+
+def _answer(api: Api, node: str, key: str, question: Question) -> Answer:
+    try:
+        reason = _objection(api, node, key, question)
+    except DriverError as error:
+        reason = f"cannot tell who holds the volume {question.volume}: {describe(error)}"
+    return Answer(not reason, reason)
+
+
+def _objection(api: Api, node: str, key: str, question: Question) -> str:
+    """Judge by live reads: a copy could still name this node after the volume has moved."""
+    name, note = question.volume, _note(api, question.backend, question.volume)
+    if note.holder not in ("", node):
+        return f"the volume {name} is attached to {note.holder}"
+    if note.releasing or not note.holder:
+        return f"the volume {name} is not attached to {node}"
+    if note.is_held_by_namesake(node, key):
+        return "; ".join(note.namesake_complaint())
+    if note.locator and Locator.parse(note.locator).disk != question.disk:
+        return f"the volume {name} is no longer the disk {question.disk}"
+    # The note may be from a backup of etcd. One record that cannot be read must not stop every login.
+    for record in api.all(NodeRecord, pass_over=lambda error: None):
+        for each in record.status.volumes.get(question.backend, ()) if record.name != node else ():
+            if each.alive and each.disk == question.disk and note.overlooks(each.generation):
+                return f"the volume {name} is mounted on {record.name}"
+    return ""
+
+
+def was_taken(api: Api, node: str, backend: str, volume: str, locator: Locator) -> bool:
+    """Say whether the controller has recorded that it took this very attachment from this node."""
+    return locator.says("ask") and _note(api, backend, volume).has_taken_from(node, locator)
+
+
+def _note(api: Api, backend: str, volume: str) -> VolumeNote:
+    record = api.get(VolumeRecord, volume_record_name(backend, volume))
+    return record.note if record else VolumeNote(backend, volume)

@@ -1,0 +1,127 @@
+"""Carries out the controller's lists, and takes in the locators and logins that come with them."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from flexdriver._util import sealing
+from flexdriver._util.names import check_name
+from flexdriver.errors import DisputedError, RefusedError, describe
+from flexdriver.kube.informer import Informer
+from flexdriver.kube.records import Answer, NodeRecord
+from flexdriver.kube.workqueue import WorkQueue
+from flexdriver.locator import Locator
+from flexdriver.node.agent.config import NodeConfig
+from flexdriver.node.agent.memory import Memory
+from flexdriver.node.latest import save_locators
+from flexdriver.node.logins import save_chap
+from flexdriver.node.sweep import sweep
+
+_MAX_RETRY = 5
+
+log = logging.getLogger(__name__)
+
+
+class Lists:
+    """Each list is carried out once. Later it is old evidence, and may omit what was mapped in between."""
+
+    def __init__(
+        self,
+        config: NodeConfig,
+        node: str,
+        records: Informer[NodeRecord],
+        memory: Memory,
+        swept: Callable[[], None],
+        was_taken: Callable[[str, str, Locator], bool],
+    ) -> None:
+        self._config = config
+        self._state_dir = config.in_use.state_dir
+        self._was_taken = was_taken
+        self._node = node
+        self._records = records
+        self._memory = memory
+        self._swept = swept
+        self._errors: dict[str, str] = {}
+        self._queues: dict[str, WorkQueue] = {}
+        self._logins = WorkQueue("logins for", self._save_logins, workers=1, max_retry=_MAX_RETRY)
+        self._locators = WorkQueue("locators for", self._save_locators, workers=1, max_retry=_MAX_RETRY)
+        self._saving_locators = threading.Lock()
+
+    def start(self) -> None:
+        self._logins.start()
+        self._locators.start()
+        self._records.subscribe(self._record_changed)
+
+    def answers(self, record: NodeRecord) -> dict[str, Answer]:
+        answers = {}
+        for backend in record.spec.lists:
+            shown, error = record.status.answers.get(backend, Answer()), self._errors.get(backend, "")
+            done, kept = self._memory.outcome(backend)
+            if kept:
+                answers[backend] = Answer(
+                    shown.token, error or str(DisputedError(self._node, kept)), done, kept
+                )
+            else:
+                answers[backend] = Answer(done if record.unanswered(backend) else shown.token, error)
+        return answers
+
+    def _record_changed(self, old: NodeRecord | None, new: NodeRecord | None) -> None:
+        if new is None or (old and old.spec == new.spec):
+            return
+        for backend in new.spec.logins:
+            self._logins.add(backend)
+        for backend in new.spec.locators:
+            self._locators.add(backend)
+        for backend in new.spec.lists:
+            # A thread for each backend, so that one that is stuck holds up no other.
+            if backend not in self._queues:
+                self._queues[backend] = WorkQueue(
+                    "list for", self._carry_out, workers=1, max_retry=_MAX_RETRY
+                )
+                self._queues[backend].start()
+            self._queues[backend].add(backend)
+
+    def _carry_out(self, backend: str) -> None:
+        record = self._records.get(self._node)
+        pending = record.unanswered(backend) if record else None
+        if not (record and pending) or pending.token == self._memory.done(backend):
+            return
+        try:
+            listed = [Locator.parse(each) for each in pending.locators]
+            # No locator of an earlier map may outlive the answer. A full disk must not stop the cut.
+            with suppress(OSError):
+                self._save_locators(backend)
+            was_taken = partial(self._was_taken, backend)
+            kept = sweep(
+                self._state_dir, check_name(backend, "backend"), listed, was_taken, self._config.in_use
+            )
+            if backend in record.spec.hosts:
+                self._config.require_in_step(backend, {locator.disk for locator in listed})
+        except Exception as error:
+            self._errors[backend] = describe(error)
+            raise
+        else:
+            self._errors.pop(backend, None)
+            self._memory.mark_done(backend, pending.token, kept)
+            log.info("carried out the list %s for %s: %d held", pending.token, backend, len(listed))
+        finally:
+            self._logins.add(backend)  # The sweep may have dropped one that is newer than its list.
+            self._swept()
+
+    def _save_locators(self, backend: str) -> None:
+        with self._saving_locators:
+            record = self._records.get(self._node)
+            by_pv = record.spec.locators.get(backend, {}) if record else {}
+            save_locators(self._state_dir, check_name(backend, "backend"), by_pv)
+
+    def _save_logins(self, backend: str) -> None:
+        record = self._records.get(self._node)
+        for disk, sealed in record.spec.logins.get(backend, {}).items() if record else ():
+            try:
+                chap = sealing.unseal(sealed, self._memory.private_key)
+            except RefusedError as error:
+                log.warning("passing over the login for %s: %s", disk, error)
+            else:
+                save_chap(self._state_dir, check_name(backend, "backend"), disk, chap)

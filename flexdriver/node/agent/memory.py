@@ -1,0 +1,58 @@
+"""What the agent keeps across restarts, in STATE_DIR/node/agent.json."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from flexdriver._util import sealing
+from flexdriver._util.files import write_atomically
+from flexdriver.errors import DriverError
+
+
+class _Saved(Struct):
+    version: Literal[1]
+    private_key: str
+    done: dict[str, str] = {}
+    kept: dict[str, tuple[str, ...]] = {}
+
+
+class Memory:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "node" / "agent.json"
+        self._lock = threading.Lock()
+        try:
+            self._saved = msgspec.json.decode(self._path.read_bytes(), type=_Saved)
+        except FileNotFoundError:
+            self._saved = _Saved(1, sealing.new_private_key())
+            self._save()
+        except ValueError:
+            raise DriverError(f"{self._path} is damaged or from a newer driver; delete it") from None
+        self.private_key = self._saved.private_key
+
+    def done(self, backend: str) -> str:
+        """Return the token of the last list that was carried out."""
+        return self._saved.done.get(backend, "")
+
+    def outcome(self, backend: str) -> tuple[str, tuple[str, ...]]:
+        """Return that token, and the volumes that were kept against that list."""
+        saved = self._saved
+        return saved.done.get(backend, ""), saved.kept.get(backend, ())
+
+    def mark_done(self, backend: str, token: str, kept: Iterable[str] = ()) -> None:
+        with self._lock:
+            old = self._saved
+            # In one step: the token without its `kept` would say that the node is clean.
+            self._saved = replace(
+                old, done={**old.done, backend: token}, kept={**old.kept, backend: tuple(kept)}
+            )
+            with suppress(OSError):  # The record's status says the same a moment later.
+                self._save()
+
+    def _save(self) -> None:
+        write_atomically(self._path, msgspec.json.encode(self._saved))

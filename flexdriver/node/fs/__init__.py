@@ -1,0 +1,1 @@
+"""What is on a device: probing, checking, formatting and growing."""

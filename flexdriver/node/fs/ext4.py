@@ -1,0 +1,144 @@
+"""An ext4's superblock, and the checks that it gets before it is written to."""
+
+import logging
+import os
+import struct
+from pathlib import Path
+
+from msgspec import Struct
+
+from flexdriver._util.tools import MissingToolError, ToolError, run
+from flexdriver.errors import BusyError, DriverError, RefusedError
+from flexdriver.node.fs import probe
+from flexdriver.node.linux import mounts
+
+# blocks_count_lo, log_block_size, max_mnt_count, state, checkinterval, feature_incompat, blocks_count_hi
+_FIELDS = struct.Struct("<4xI16xI26xh2xH8xI24xI236xI")
+_UNMOUNTED_CLEANLY, _ERRORS = 1, 2
+_NEEDS_RECOVERY, _64BIT = 0x4, 0x80
+
+# e2fsck's exit code is a sum of bits. 1 and 2 say that it made repairs.
+_DAMAGE_LEFT = 4
+_OWN_FAILURES = {
+    128: "a library of e2fsck is broken; reinstall e2fsprogs",
+    32: "e2fsck was cancelled; the next try starts it again",
+    16: "e2fsck did not accept its arguments; check /etc/e2fsck.conf, and that it is the one of e2fsprogs",
+    8: "e2fsck could not do its work; check the volume's paths and this machine's memory",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Superblock(Struct, frozen=True):
+    size: int
+    needs_replay: bool
+    has_errors: bool
+    clean: bool
+    has_schedule: bool
+    """An admin has asked for a full check every so many mounts or days."""
+
+
+def superblock(device: Path) -> Superblock:
+    """While the file system is mounted, this reads the kernel's own copy in the device's cache."""
+    with device.open("rb", buffering=0) as file:
+        data = os.pread(file.fileno(), _FIELDS.size, 1024)
+    if len(data) != _FIELDS.size:
+        raise DriverError(f"{device} has been cut off: its superblock cannot be read")
+    low, shift, max_mounts, state, interval, features, high = _FIELDS.unpack(data)
+    return Superblock(
+        size=(low + (high << 32 if features & _64BIT else 0)) << (10 + min(shift, 6)),
+        needs_replay=bool(features & _NEEDS_RECOVERY),
+        has_errors=bool(state & _ERRORS),
+        clean=state == _UNMOUNTED_CLEANLY,
+        has_schedule=max_mounts > 0 or interval > 0,
+    )
+
+
+def check(device: Path, folder: Path) -> None:
+    """Make the repairs that need no person, on an unmounted device. folder is free to mount on."""
+    found = superblock(device)
+    if found.needs_replay:
+        found = _replay(device, folder)
+    sound = found.clean
+    try:
+        if sound and not found.has_schedule and (sound := _looks_sound(device)):
+            return
+        probe.try_writes(device)
+        result = run("e2fsck", "-p", device, timeout=None, accept=range(_DAMAGE_LEFT))
+    except (ToolError, MissingToolError) as error:
+        cause = _own_failure(error)
+        if cause is None:
+            raise RefusedError(
+                f"the file system on {device} was not mounted, as it needs a person: take a snapshot, "
+                f"then run e2fsck by hand ({error})"
+            ) from None
+        if not (sound and superblock(device).clean):
+            raise BusyError(
+                f"the file system on {device} must be checked before it is mounted, but {cause} ({error})"
+            ) from None
+        log.warning("mounting %s unchecked, as it is marked clean: %s (%s)", device, cause, error)
+    else:
+        if result.returncode:
+            log.warning("e2fsck repaired %s: %s", device, result.stdout.strip())
+
+
+def obstacle_to_writing(device: Path) -> str:
+    """Say why a file system that is mounted read-only must first be unmounted, or return nothing."""
+    found = superblock(device)
+    if found.needs_replay:
+        return "its journal has not been replayed"
+    if not found.clean:
+        return "it has recorded errors" if found.has_errors else "it was not unmounted cleanly"
+    try:
+        return "" if _looks_sound(device) else "e2fsck finds damage"
+    except (ToolError, MissingToolError) as error:
+        if not (cause := _own_failure(error)):
+            return f"e2fsck finds damage ({error})"
+        log.warning("making %s writable unchecked, as it is marked clean: %s (%s)", device, cause, error)
+        return ""
+
+
+def _replay(device: Path, folder: Path) -> Superblock:
+    """Have the kernel replay the journal. If a write fails it keeps the journal, where e2fsck empties it."""
+    try:
+        mounts.mount_file_system(device, folder, "ext4", "", read_only=True)
+    except DriverError as error:
+        raise BusyError(
+            f"the journal of {device} could not be replayed, and is kept; do not run e2fsck while the "
+            f"volume's writes fail: {error}"
+        ) from None
+    mounts.unmount(folder)
+    probe.wait_until_free(device)
+    found = superblock(device)
+    if found.needs_replay:
+        raise BusyError(f"the journal of {device} was not replayed to its end; {mounts.MAKE_ROOM}")
+    return found
+
+
+def _looks_sound(device: Path) -> bool:
+    """Check without writing. Of a file system that is marked clean, e2fsck reads only the outline."""
+    try:
+        return not run("e2fsck", "-n", device, timeout=None, accept=range(_DAMAGE_LEFT)).returncode
+    except ToolError as error:
+        if _own_failure(error):
+            raise
+        return False
+
+
+def _own_failure(error: ToolError | MissingToolError) -> str | None:
+    """Return the cause and the remedy if the fault is not the file system's."""
+    if isinstance(error, MissingToolError):
+        return "e2fsck is missing"
+    if error.code < 0:
+        return "e2fsck was killed, perhaps for lack of memory; the next try starts it again"
+    if "unsupported feature" in error.printed or "Get a newer version" in error.printed:
+        return "this machine's e2fsck is older than the file system; upgrade e2fsprogs"
+    if "is in use" in error.printed:
+        return "something else has the device open; the next try checks it"
+    if error.code in (126, 127):  # The loader's or a wrapper's, and no sum of bits.
+        return "e2fsck could not be started; reinstall e2fsprogs"
+    if error.code < 16 and error.code & _DAMAGE_LEFT:
+        return None
+    if "superblock could not be read" in error.printed and "Input/output error" not in error.printed:
+        return None
+    return next((cause for bit, cause in _OWN_FAILURES.items() if error.code & bit), "e2fsck failed")

@@ -1,0 +1,97 @@
+"""Making and growing ext4 and xfs."""
+
+import logging
+import re
+from pathlib import Path
+
+from flexdriver._util.tools import run
+from flexdriver.errors import DriverError, RefusedError
+from flexdriver.locator import Locator
+from flexdriver.model import MountSpec
+from flexdriver.node.fs import ext4, leftovers, probe
+from flexdriver.node.linux.mountinfo import Mount
+
+GROW_SECONDS = 600
+
+log = logging.getLogger(__name__)
+
+
+def is_empty(device: Path, fs_type: str, locator: Locator, *, unused: bool, unfinished: bool) -> bool:
+    """Return True if the device is proven empty and False if it holds fs_type. Refuse anything else.
+
+    unused says that no mount of it has been seen, and unfinished that this node's mkfs did not end.
+    """
+    new = unused or unfinished
+    found = probe.signature(device)
+    if found == fs_type and not new:
+        return False
+    edges = probe.read_edges(device)
+    if new and edges.half_made_xfs:
+        return True
+    if found:
+        found = leftovers.without_noise(device, found)
+    elif edges.signature:  # blkid says nothing of a device that it cannot read.
+        found = leftovers.without_noise(device, edges.signature)
+    if found:
+        require_type(device, found, fs_type)
+        return False
+    if not (new or edges.all_zeros):
+        raise RefusedError(
+            f"not formatting {device}: it holds data of an unknown kind, perhaps a damaged file system; "
+            "repair it, or run mkfs by hand if it is of no value"
+        )
+    uuid = leftovers.uuid_for(locator)
+    if not unfinished and (kind := leftovers.damaged_file_system(device, edges.head, uuid, unused=unused)):
+        raise RefusedError(
+            f"not formatting {device}: it holds a damaged {kind} file system; take a snapshot and repair it "
+            f"with {'e2fsck' if kind == 'ext4' else 'xfs_repair'}, or run mkfs by hand if it is of no value"
+        )
+    return True
+
+
+def require_type(device: Path, found: str, fs_type: str) -> None:
+    if found != fs_type:
+        raise RefusedError(
+            f"{device} holds {found}, not {fs_type}, and was left as it is; check the PV's fsType and volume"
+        )
+
+
+def make(device: Path, spec: MountSpec, locator: Locator) -> None:
+    """Format a device that is proven empty. The PV's options come last, so that they win."""
+    log.info("formatting %s as %s for %s", device, spec.fs_type, spec.pv)
+    if found := probe.signature(device):
+        if not probe.read_edges(device).half_made_xfs and leftovers.without_noise(device, found):
+            raise RefusedError(
+                f"not formatting {device}: it looked empty a moment ago, and now holds {found}"
+            )
+        run("wipefs", "--all", device)  # Else mkfs would have to be forced.
+    text = re.sub("(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-", leftovers.uuid_for(locator).hex(), count=1)
+    if spec.fs_type == "ext4":
+        defaults = ["-m", "0", "-U", text]  # Blocks kept for root are lost to a pod that is not root.
+    else:  # mkfs.xfs refuses an option that is given twice.
+        defaults = [] if any("uuid=" in word for word in spec.mkfs_options) else ["-m", f"uuid={text}"]
+    run(f"mkfs.{spec.fs_type}", "-q", *defaults, *spec.mkfs_options, device, timeout=None)
+
+
+def grow(device: Path, mounted: Mount) -> None:
+    """Make a file system fill its device. It is grown mounted, which the journal makes safe to interrupt."""
+    if mounted.fs_type == "xfs":
+        run("xfs_growfs", "-d", mounted.path, timeout=GROW_SECONDS)
+    elif (superblock := ext4.superblock(device)).size < probe.size_of(device):
+        if superblock.has_errors:
+            raise RefusedError(
+                f"the file system on {device} has recorded errors, and the kernel does not grow such a one; "
+                "stop every pod that uses it, and the next to start has it checked and grown"
+            )
+        run("resize2fs", device, timeout=GROW_SECONDS)
+
+
+def size_of(device: Path, mounted: Mount) -> int:
+    """Return the bytes that a file system spans, its own overhead included."""
+    if mounted.fs_type == "ext4":
+        return ext4.superblock(device).size
+    report = run("xfs_growfs", "-n", mounted.path).stdout
+    match = re.search(r"^data\s+=\s+bsize=(\d+)\s+blocks=(\d+)", report, re.MULTILINE)
+    if not match:
+        raise DriverError(f"cannot read the size of the file system on {device}")
+    return int(match[1]) * int(match[2])

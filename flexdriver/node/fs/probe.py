@@ -1,0 +1,152 @@
+"""Finds out what is on a device. "Could not tell" is always an error, and never "nothing"."""
+
+import errno
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from flexdriver._util.deadline import attempts
+from flexdriver._util.files import opened
+from flexdriver._util.tools import ToolError, run
+from flexdriver.errors import BusyError, RefusedError
+from flexdriver.node.linux.mounts import MAKE_ROOM
+from flexdriver.units import MIB
+
+EDGE = 2 * MIB
+BUSY_SECONDS = 10
+
+_BLOCK = 4096
+_TRIALS, _TRIAL_BYTES = 16, 64 * 1024
+_XFS_IN_PROGRESS = 126  # sb_inprogress: mkfs.xfs sets it first and clears it last.
+_XFS_LSN = slice(240, 248)  # sb_lsn: only the kernel sets it.
+
+
+class Edges(Struct, frozen=True):
+    """A device's start and end, as read directly from the storage."""
+
+    head: bytes
+    all_zeros: bool
+    signature: str | None
+    half_made_xfs: bool
+
+
+def signature(device: Path) -> str | None:
+    """Return the name of what blkid sees. None proves nothing: an unreadable device gives it too."""
+    result = run("blkid", "-p", "-o", "export", device, accept=(0, 2, 8))
+    if result.returncode == 8:
+        return "several file systems at once"
+    tags = dict(line.partition("=")[::2] for line in result.stdout.splitlines())
+    if "TYPE" in tags:
+        return tags["TYPE"]
+    return f"a {tags['PTTYPE']} partition table" if "PTTYPE" in tags else None
+
+
+def read_edges(device: Path) -> Edges:
+    """Copy the start and the end into a sparse file in memory, and judge that.
+
+    So the bytes in which no signature was found are the very bytes that were read without an error.
+    """
+    size = size_of(device) // _BLOCK * _BLOCK
+    if size < EDGE:
+        raise RefusedError(f"not formatting {device}: it has only {size} bytes")
+    with _scratch_file() as copy:
+        head, tail = (_copy(device, copy, offset) for offset in (0, size - EDGE))
+        all_zeros = head == tail == bytes(EDGE)
+        return Edges(
+            head=head,
+            all_zeros=all_zeros,
+            signature=None if all_zeros else signature(copy),
+            half_made_xfs=head.startswith(b"XFSB")
+            and head[_XFS_IN_PROGRESS] == 1
+            and not head[_XFS_LSN].strip(b"\0\xff"),
+        )
+
+
+def read(device: Path, offset: int, length: int) -> bytes:
+    """Read directly from the storage. Both numbers must be multiples of 4096."""
+    with _scratch_file() as copy:
+        return _copy(device, copy, offset, length)
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    with open(os.memfd_create("edges"), "rb", buffering=0) as file:
+        yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
+def _copy(device: Path, copy: Path, offset: int, length: int = EDGE) -> bytes:
+    # In another process, because a read that multipath has queued cannot be interrupted.
+    source = (f"if={device}", f"skip={offset}", "iflag=direct,skip_bytes")
+    target = (f"of={copy}", f"seek={offset}", "oflag=seek_bytes", "conv=notrunc")
+    try:
+        run("dd", *source, *target, f"bs={length}", "count=1", "status=none")
+    except ToolError as error:
+        raise RefusedError(
+            f"not formatting {device}: it cannot be read ({error.output}); check its paths to the storage"
+        ) from None
+    with copy.open("rb") as file:
+        file.seek(offset)
+        data = file.read(length)
+    if len(data) != length:
+        raise RefusedError(f"not formatting {device}: it could not be read in full; check its paths")
+    return data
+
+
+def require_writable(device: Path) -> None:
+    if (_sysfs(device) / "ro").read_text().strip() != "0":
+        raise RefusedError(
+            f"{device} is write-protected, as a snapshot or the target of a replication may be; "
+            "make it writable on the storage, or claim it read-only"
+        )
+
+
+def try_writes(device: Path) -> None:
+    """Raise if an unmounted device's writes fail. Each trial puts back the very bytes that it read.
+
+    A full thin pool still takes writes to blocks that it has stored, so the trials are spread out.
+    """
+    step = (size_of(device) - _TRIAL_BYTES) // (_TRIALS - 1) // _BLOCK * _BLOCK
+    try:
+        # O_DIRECT needs an aligned buffer.
+        with opened(device, os.O_RDWR | os.O_DIRECT | os.O_EXCL) as file, mmap.mmap(-1, _TRIAL_BYTES) as data:
+            for offset in range(0, _TRIALS * step, step):
+                if os.preadv(file, [data], offset) != _TRIAL_BYTES:
+                    raise OSError(errno.EIO, "a read came back short")
+                os.pwrite(file, data, offset)
+            os.fsync(file)
+    except OSError as error:
+        raise BusyError(
+            f"{device} needs a repair, which waits until it takes writes ({error.strerror}); {MAKE_ROOM}"
+        ) from None
+
+
+def size_of(device: Path) -> int:
+    return int((_sysfs(device) / "size").read_text()) * 512
+
+
+def mounted_type(device: Path) -> str | None:
+    """Return the file system that is mounted from device, here or in any container's namespace."""
+    name = _sysfs(device).resolve().name
+    return next((kind for kind in ("ext4", "xfs") if os.path.exists(f"/sys/fs/{kind}/{name}")), None)
+
+
+def wait_until_free(device: Path) -> None:
+    """Wait for whatever holds the device exclusively, such as the mkfs of a call that was killed."""
+    for _ in attempts(BUSY_SECONDS):
+        try:
+            os.close(os.open(device, os.O_RDONLY | os.O_EXCL))
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        else:
+            return
+    raise BusyError(f"{device} is in use by something else, such as mkfs, fsck, LVM or RAID; try again")
+
+
+def _sysfs(device: Path) -> Path:
+    number = device.stat().st_rdev
+    return Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")

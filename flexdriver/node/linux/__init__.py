@@ -1,0 +1,1 @@
+"""The kernel and the storage daemons, with no knowledge of volumes."""

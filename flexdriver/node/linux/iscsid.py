@@ -1,0 +1,235 @@
+"""open-iscsi's sessions, which volumes share.
+
+A node record that this driver made starts only by hand and scans nothing by itself. One that the
+admin made is used as it is, and is never logged out of.
+"""
+
+import ipaddress
+import os
+import re
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from flexdriver._util import tools
+from flexdriver._util.files import file_for, locked, write_atomically
+from flexdriver._util.redaction import conceal
+from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnreachableError
+from flexdriver.locator import Chap
+from flexdriver.node.linux import scsi
+
+_SESSIONS = "/sys/class/iscsi_session"
+_DATABASES = (Path("/etc/iscsi/nodes"), Path("/var/lib/iscsi/nodes"))
+_LOGIN_SECONDS = 20
+_OUR_SETTINGS = {
+    "node.startup": "manual",
+    "node.conn[0].startup": "manual",
+    "node.session.scan": "manual",
+    # The default keeps trying a dead portal for two minutes, and refuses other logins meanwhile.
+    "node.session.initial_login_retry_max": "1",
+}
+
+# iscsiadm's exit codes
+_NO_SESSION, _EXISTS, _NOTHING_FOUND = 2, 15, 21
+_NO_ANSWER = (4, 8, 11)
+_NO_DAEMON = (18, 20)
+_NO_MODULE = 12
+_TURNED_AWAY = (5, 19, 24)
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    target: str
+
+    @classmethod
+    def of(cls, portal: str, target: str) -> "Endpoint":
+        form = r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9][A-Za-z0-9.-]{0,252}))(?::([0-9]{1,5}))?"
+        match = re.fullmatch(form, portal)
+        if not match or not 0 < int(match[3] or 3260) < 65536:
+            raise InputError(f"the locator's portal {portal[:80]!r} is not of the form ADDRESS:PORT")
+        if not re.fullmatch("[A-Za-z0-9][A-Za-z0-9._:-]{0,222}", target):
+            raise InputError(f"the locator's target {target[:80]!r} is not an iSCSI name")
+        return cls(_canonical(match[1] or match[2]), int(match[3] or 3260), target)
+
+    @property
+    def portal(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Session(NamedTuple):
+    number: str
+    endpoint: Endpoint
+    target: scsi.Target
+
+    @property
+    def has_disks(self) -> bool:
+        prefix = f"{self.target.host}:{self.target.channel}:{self.target.id}:"
+        own = (disk for disk in scsi.disks() if disk.address.startswith(prefix))
+        return any(not (disk.is_placeholder or disk.is_controller) for disk in own)
+
+
+def sessions_to(targets: Collection[str]) -> list[Session]:
+    """Return the sessions to these targets, or all if none is named."""
+    found = []
+    for entry in scsi.entries(_SESSIONS):
+        folder, number = f"{_SESSIONS}/{entry}", entry.removeprefix("session")
+        name = scsi.read(f"{folder}/targetname")
+        if targets and name not in targets:
+            continue
+        connection = f"/sys/class/iscsi_connection/connection{number}:0"
+        address, port = (
+            scsi.read(f"{connection}/persistent_address"),
+            scsi.read(f"{connection}/persistent_port"),
+        )
+        host = re.search(r"/host(\d+)/", os.path.realpath(folder))
+        if host and port.isdigit():
+            endpoint = Endpoint(_canonical(address), int(port), name)
+            is_up = scsi.read(f"{folder}/state") == "LOGGED_IN"
+            target_id = int(scsi.read(f"{folder}/target_id") or 0)
+            found.append(
+                Session(number, endpoint, scsi.Target(int(host[1]), 0, target_id, endpoint.portal, is_up))
+            )
+    return found
+
+
+class Sessions:
+    def __init__(self, marks: Path, locks: Path) -> None:
+        self._marks = marks
+        self._locks = locks
+
+    def kept(self, endpoint: Endpoint) -> AbstractContextManager[None]:
+        """Keep the session from being logged out of. Any number of volumes may do so at once."""
+        return locked(_file(self._locks, endpoint, ".use"), f"the session to {endpoint.portal}", shared=True)
+
+    def log_in(self, endpoint: Endpoint, chap: Chap | None, take_over: bool) -> None:
+        mark = _file(self._marks, endpoint, ".ours")
+        if _is_up(endpoint) and (mark.exists() or not take_over):
+            return
+        with locked(
+            _file(self._locks, endpoint, ".login"), f"the login to {endpoint.portal}", _LOGIN_SECONDS + 10
+        ):
+            if not mark.exists() and (take_over or not (_records(endpoint) or _sessions_at(endpoint))):
+                write_atomically(mark, b"")
+            if not _records(endpoint):
+                _iscsiadm(endpoint, "--op", "new")
+            _set(endpoint, (_OUR_SETTINGS if mark.exists() else {}) | _chap_settings(chap))
+            if _is_up(endpoint):
+                return
+            for session in _sessions_at(endpoint):
+                if session.has_disks or not mark.exists():
+                    raise UnreachableError("its session is trying to reconnect")
+                # iscsid would go on trying with the CHAP secret of an earlier attachment.
+                with suppress(tools.ToolError):
+                    _log_out(session)
+            _log_in(endpoint)
+
+    def log_out_if_unused(self, endpoint: Endpoint) -> None:
+        mark = _file(self._marks, endpoint, ".ours")
+        if not mark.exists() or _is_used(endpoint):
+            return
+        # If the lock is taken, another volume is about to use the session.
+        with suppress(BusyError), locked(_file(self._locks, endpoint, ".use"), "the session", seconds=2):
+            if _is_used(endpoint):
+                return
+            for session in _sessions_at(endpoint):
+                _log_out(session)
+            _iscsiadm(endpoint, "--op", "delete", accept=(0, _NOTHING_FOUND))
+            mark.unlink(missing_ok=True)
+
+
+def _log_in(endpoint: Endpoint) -> None:
+    try:
+        _iscsiadm(endpoint, "--login", accept=(0, _EXISTS))
+    except tools.ToolError as error:
+        if not _is_up(endpoint):  # An admin's record may have several interfaces.
+            raise _explained(error, endpoint) from None
+    if not _is_up(endpoint):
+        raise UnreachableError("an earlier login has had no answer yet")
+
+
+def _explained(error: tools.ToolError, endpoint: Endpoint) -> DriverError:
+    machine = os.uname().nodename
+    if error.code in _NO_DAEMON:
+        return RefusedError(
+            f"iscsid is not running on {machine}; start it with `systemctl enable --now iscsid`"
+        )
+    if error.code == _NO_MODULE:
+        return RefusedError(f"the kernel of {machine} has no iSCSI transport; run `modprobe iscsi_tcp`")
+    if error.code in _TURNED_AWAY:
+        return RefusedError(
+            f"{endpoint.portal} refused the login to {endpoint.target}; check the target's name, the CHAP "
+            f"secret, and that the array knows the initiator of {machine}"
+        )
+    return UnreachableError("no answer") if error.code in _NO_ANSWER else error
+
+
+def _log_out(session: Session) -> None:
+    tools.run(
+        "iscsiadm", "-m", "session", "-r", session.number, "--logout", accept=(0, _NO_SESSION, _NOTHING_FOUND)
+    )
+
+
+def _iscsiadm(endpoint: Endpoint, *arguments: str, accept: tuple[int, ...] = (0,)) -> None:
+    command = ("iscsiadm", "-m", "node", "-T", endpoint.target, "-p", endpoint.portal, *arguments)
+    tools.run(*command, accept=accept, timeout=_LOGIN_SECONDS)
+
+
+def _chap_settings(chap: Chap | None) -> dict[str, str]:
+    if not chap:
+        return {}
+    conceal(chap.password)
+    for text in (chap.user, chap.password):
+        if not (text.isprintable() and text == text.strip() and 0 < len(text.encode()) < 256):
+            raise InputError(
+                "a CHAP user or secret must be 1 to 255 printable bytes, with no space at either end"
+            )
+    auth = {"authmethod": "CHAP", "username": chap.user, "password": chap.password}
+    return {f"node.session.auth.{key}": value for key, value in auth.items()}
+
+
+def _set(endpoint: Endpoint, settings: dict[str, str]) -> None:
+    """Edit the records themselves: iscsiadm takes values only in its argv, which anyone can read."""
+    if not settings:
+        return
+    if not (records := _records(endpoint)):
+        raise RefusedError(
+            f"open-iscsi keeps its node records in neither {' nor '.join(map(str, _DATABASES))}"
+        )
+    for record in records:
+        lines = [
+            line for line in record.read_text().splitlines() if line.partition("=")[0].strip() not in settings
+        ]
+        lines += (f"{key} = {value}" for key, value in settings.items())
+        write_atomically(record, "\n".join([*lines, ""]).encode())
+
+
+def _records(endpoint: Endpoint) -> list[Path]:
+    """A record is the file ADDRESS,PORT, or ADDRESS,PORT,GROUP/INTERFACE once the group is known."""
+    stem = f"{endpoint.host},{endpoint.port}"
+    folders = [database / endpoint.target for database in _DATABASES]
+    paths = (path for folder in folders for form in (stem, f"{stem},*/[!.]*") for path in folder.glob(form))
+    return [path for path in paths if path.is_file()]
+
+
+def _sessions_at(endpoint: Endpoint) -> list[Session]:
+    return [session for session in sessions_to({endpoint.target}) if session.endpoint == endpoint]
+
+
+def _is_up(endpoint: Endpoint) -> bool:
+    return any(session.target.is_up for session in _sessions_at(endpoint))
+
+
+def _is_used(endpoint: Endpoint) -> bool:
+    return any(session.has_disks for session in _sessions_at(endpoint))
+
+
+def _file(folder: Path, endpoint: Endpoint, suffix: str) -> Path:
+    return file_for(folder, f"{endpoint.host},{endpoint.port},{endpoint.target}", suffix)
+
+
+def _canonical(host: str) -> str:
+    with suppress(ValueError):
+        return str(ipaddress.IPv6Address(host))
+    return host

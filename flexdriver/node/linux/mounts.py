@@ -1,0 +1,145 @@
+"""Mounting and unmounting, with each result read back from the mount table."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from flexdriver._util.tools import ToolError, run
+from flexdriver.errors import BusyError, DriverError, InputError, UnreachableError
+from flexdriver.node.linux.mountinfo import Mount, mount_at
+
+MOUNT_SECONDS = 300  # Replaying a large journal is part of mounting.
+UNMOUNT_SECONDS = 20
+FLUSH_SECONDS = 20
+
+MAKE_ROOM = "if its pool on the storage is full, make room there; else check its paths"
+
+_WRITE_FAILURE = re.compile("I/O error|Input/output error|space allocation error|No space left")
+_KEPT_FLAGS = ("nosuid", "nodev", "noexec", "noatime", "nodiratime", "relatime", "nosymfollow")
+
+
+def mount_file_system(device: Path, path: Path, fs_type: str, options: str, *, read_only: bool) -> Mount:
+    # A clone has its original's UUID, and xfs would not mount the two side by side.
+    flags = ",".join(filter(None, ["nouuid" if fs_type == "xfs" else "", options]))
+    # Unlike "-o rw", --rw keeps mount from falling back to read-only.
+    mode = "--read-only" if read_only else "--rw"
+    _make_folder(path)
+    with _kernels_complaint(device, options):
+        run("mount", "-t", fs_type, "-o", flags or "defaults", mode, device, path, timeout=MOUNT_SECONDS)
+    return _observe(path, device.stat().st_rdev, read_only=read_only)
+
+
+def bind(staged: Mount, path: Path, *, read_only: bool) -> None:
+    """Show a mounted file system at path too. Completes a bind that was interrupted."""
+    if not mount_at(path):
+        _make_folder(path)
+        run("mount", "--no-canonicalize", "--bind", staged.path, path)
+    bound = mount_at(path)
+    if bound and bound.device == staged.device and bound.read_only != read_only:
+        # Remounting clears every flag that is not repeated.
+        kept = [flag for flag in staged.flags if flag in _KEPT_FLAGS]
+        flags = ",".join(["remount", "bind", "ro" if read_only else "rw", *kept])
+        run("mount", "--no-canonicalize", "-o", flags, staged.path, path)
+    _observe(path, staged.device, read_only=read_only)
+
+
+def make_writable(staged: Mount) -> Mount:
+    """Remount a file system read-write. Its read-only bind mounts stay read-only."""
+    with _kernels_complaint(staged.device_path(), ""):
+        run("mount", "--no-canonicalize", "-o", "remount,rw", staged.path, timeout=MOUNT_SECONDS)
+    return _observe(Path(staged.path), staged.device, read_only=False)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file system has nothing left to write.
+
+    umount does this too, but only after the mount has left the table. If it hung there, kubelet would
+    take the volume for unmounted and have it detached with writes outstanding.
+    """
+    try:
+        # 1: the writes have failed, so nothing is left to wait for.
+        run("sync", "-f", path, timeout=FLUSH_SECONDS, accept=(0, 1))
+    except UnreachableError:
+        raise BusyError(
+            f"the writes to {path} did not reach the storage within {FLUSH_SECONDS} s, so it stays mounted; "
+            "restore its paths, or detach the volume to discard them"
+        ) from None
+
+
+def unmount(path: Path) -> None:
+    """Remove every mount that is stacked at path."""
+    while mounted := mount_at(path):
+        _unmount(mounted)
+
+
+def unmount_dead(dead: Mount) -> None:
+    """Take a mount whose I/O fails out of the table, even if it is in use."""
+    _unmount(dead, "--lazy")
+
+
+def has_failed(mounted: Mount) -> bool:
+    """Say whether the file system has shut itself down, as it does after I/O errors."""
+    if {"shutdown", "emergency_ro"} & set(mounted.fs_flags):
+        return True
+    if "ro" in mounted.fs_flags and not mounted.read_only:
+        return True
+    try:
+        os.stat(mounted.path)  # The root's inode is always cached, so this cannot hang.
+    except OSError:
+        return True
+    major, minor = os.major(mounted.device), os.minor(mounted.device)
+    return major != 0 and not os.path.exists(f"/sys/dev/block/{major}:{minor}")  # 0: it never had a device.
+
+
+def _unmount(mounted: Mount, *flags: str) -> None:
+    path = Path(mounted.path)
+    # The exit code is no guide: another process may have unmounted it first.
+    result = run("umount", "--no-canonicalize", *flags, path, timeout=UNMOUNT_SECONDS, accept=range(256))
+    if mount_at(path) == mounted:
+        cause = " ".join(result.stderr.split()) or "umount did nothing"
+        raise BusyError(f"{path} is still mounted ({cause}); stop whatever is using it")
+
+
+@contextmanager
+def _kernels_complaint(device: Path, options: str) -> Iterator[None]:
+    """Add the cause to a failure of mount, which learns only an errno. The kernel logs the rest."""
+    try:
+        kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        kernel_log = os.open(os.devnull, os.O_RDONLY)
+    try:
+        os.lseek(kernel_log, 0, os.SEEK_END)
+        yield
+    except ToolError as error:
+        # The line about an unknown option names no device.
+        subjects = [rf"\b{re.escape(device.resolve().name)}\b"]
+        subjects += [f"'{re.escape(option.partition('=')[0])}'" for option in options.split(",") if option]
+        lines = [line for line in _lines(kernel_log) if re.search("|".join(subjects), line)]
+        said = f"the kernel says: {'; '.join(lines[-3:])}; " if lines else ""
+        remedy = f"; {MAKE_ROOM}" if _WRITE_FAILURE.search(" ".join([error.output, *lines])) else ""
+        raise DriverError(f"{said}{error}{remedy}") from None
+    finally:
+        os.close(kernel_log)
+
+
+def _lines(kernel_log: int) -> Iterator[str]:
+    with suppress(OSError):  # That is how it ends.
+        while record := os.read(kernel_log, 8192):
+            yield record.decode(errors="replace").partition(";")[2].partition("\n")[0]
+
+
+def _make_folder(path: Path) -> None:
+    if path.is_symlink():
+        raise InputError(f"{path} is a symbolic link; give the folder itself")
+    path.mkdir(mode=0o750, parents=True, exist_ok=True)
+
+
+def _observe(path: Path, device: int, *, read_only: bool) -> Mount:
+    mounted = mount_at(path)
+    if not mounted or mounted.device != device:
+        raise DriverError(f"mount reported success, but the mount table does not show the volume at {path}")
+    if mounted.read_only != read_only:
+        raise DriverError(f"{path} is mounted {mounted.flags[0]}, which is not what was asked for")
+    return mounted

@@ -1,0 +1,151 @@
+"""Finds the paths to a volume, and removes devices that are not what the kernel takes them for."""
+
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from flexdriver._util.deadline import attempts
+from flexdriver._util.threads import on_each, side_by_side
+from flexdriver.errors import DriverError, RefusedError, UnreachableError
+from flexdriver.node.linux import multipath, scsi
+from flexdriver.node.linux.scsi import Disk, Identity
+
+log = logging.getLogger(__name__)
+
+Answers = dict[Disk, Identity | None]
+
+
+class TwinError(RefusedError):
+    """Another volume on this machine has the same WWID, so multipath would join their paths."""
+
+    def __init__(self, message: str, remembered_id: str) -> None:
+        super().__init__(message)
+        self.remembered_id = remembered_id
+
+
+class Place(NamedTuple):
+    """Where a locator says that its volume is."""
+
+    target: scsi.Target
+    luns: tuple[int, ...]
+    is_named: bool = True
+    """If not, the target may be another array's or a tape library's, with its own LUN of that number."""
+
+    def disks(self) -> list[Disk]:
+        return [disk for lun in self.luns if (disk := self.target.disk(lun))]
+
+
+class Finder:
+    def __init__(self, volume_id: str, locks: Path) -> None:
+        self._id = volume_id
+        self._locks = locks
+
+    def is_ours(self, answer: Identity | None) -> bool:
+        return answer is not None and self._id in answer.ids
+
+    def ask(self, disks: Iterable[Disk]) -> Answers:
+        """Ask each who it is. Once one has answered as the volume, a dead path is not waited for."""
+        answers, failures = side_by_side(Disk.ask, disks, enough=self.is_ours)
+        for failure in failures.values():
+            if not isinstance(failure, UnreachableError):
+                raise failure
+        return answers | dict.fromkeys(failures)
+
+    def find(self, places: list[Place], vet: Callable[[Disk], None] | None = None) -> dict[Disk, Identity]:
+        """Return the paths that answer as the volume, at least one.
+
+        vet sees each device as soon as it has been scanned, and may refuse it.
+        """
+        self._remove_stale(places)
+        up = [place for place in places if place.target.is_up]
+        found, failures = side_by_side(lambda place: self._scan(place, vet), up, enough=self._has_ours)
+        for failure in failures.values():
+            if isinstance(failure, TwinError):
+                raise failure
+        answers = {disk: answer for each in found.values() for disk, answer in each.items()}
+        ours = {disk: answer for disk, answer in answers.items() if answer and self.is_ours(answer)}
+        if not ours:
+            raise self._not_found(places, answers, failures)
+        for place in places:
+            if place not in found:
+                reason = failures.get(place, "the link is down")
+                log.warning("%s goes without its path through %s: %s", self._id, place.target.name, reason)
+        return ours
+
+    def _remove_stale(self, places: list[Place]) -> None:
+        here = {disk for place in places for disk in place.disks()}
+        known = set(scsi.disks_that_were(self._id))
+        answers = self.ask(here | known)
+        stale = {disk for disk, answer in answers.items() if self._is_stale(disk, answer, disk in known)}
+        stale |= {disk for place in places if place.is_named for disk in place.disks() if disk.is_controller}
+        # A path that is down cannot be asked, but will lead where its siblings lead once it is back.
+        replaced = {(disk.remembered_id, disk.lun) for disk in stale if answers[disk]}
+        luns = {lun for place in places for lun in place.luns}
+        for disk in (disk for disk, answer in answers.items() if not answer):
+            has_moved = disk in known and bool(luns) and disk.lun not in luns
+            if has_moved or (disk.remembered_id, disk.lun) in replaced:
+                stale.add(disk)
+        for disk in stale:
+            log.warning(
+                "removing the stale device %s (%s) for %s", disk.address, disk.remembered_id, self._id
+            )
+        on_each(lambda disk: disk.delete(self._locks), list(stale))
+
+    def _is_stale(self, disk: Disk, answer: Identity | None, was_ours: bool) -> bool:
+        if answer is None:
+            return disk.is_placeholder or (was_ours and disk.state == "offline")
+        if not self.is_ours(answer):
+            return was_ours
+        if not was_ours:
+            return True
+        # A rescan updates the kernel's idea of a disk, but neither multipath's nor udev's.
+        holder = multipath.over(disk)
+        return (holder.wwid if holder else multipath.udev_wwid(disk)) not in ("", answer.wwid)
+
+    def _scan(self, place: Place, vet: Callable[[Disk], None] | None) -> Answers:
+        answers: Answers = {}
+        for lun in place.luns:
+            if not place.target.disk(lun):
+                place.target.scan(lun)
+            if disk := place.target.disk(lun):
+                if vet:
+                    vet(disk)
+                _wait_for_driver(disk)
+                answers[disk] = disk.ask()
+            if self._has_ours(answers):
+                break
+        return answers
+
+    def _has_ours(self, answers: Answers) -> bool:
+        return any(map(self.is_ours, answers.values()))
+
+    def _not_found(
+        self, places: list[Place], answers: Answers, failures: dict[Place, DriverError]
+    ) -> DriverError:
+        named = {disk for place in places if place.is_named for disk in place.disks()}
+        for disk, answer in answers.items():
+            if answer and disk in named:
+                return RefusedError(
+                    f"LUN {disk.lun} is the disk {answer.wwid}, not {self._id}; "
+                    "the volume is no longer mapped there, so attach it again"
+                )
+        seen = "; ".join(
+            f"{place.target.name}: " + str(failures.get(place, _what_is_at(place))) for place in places
+        )
+        return UnreachableError(
+            f"no path leads to {self._id} ({seen}); check the links, and that the array maps it to this host"
+        )
+
+
+def _what_is_at(place: Place) -> str:
+    if not place.target.is_up:
+        return "down"
+    return f"{'another device' if place.disks() else 'nothing'} at LUN {place.luns[0]}"
+
+
+def _wait_for_driver(disk: Disk) -> None:
+    """The kernel attaches the disk driver after the scan has returned."""
+    for _ in attempts(scsi.ANSWER_SECONDS, pause=0.01):
+        if not disk.is_disk or disk.state != "running" or (disk.name and Path("/dev", disk.name).exists()):
+            return

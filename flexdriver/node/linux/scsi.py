@@ -1,0 +1,273 @@
+"""SCSI devices as sysfs shows them. Each is one path to a volume.
+
+Whatever can block on a dead path runs in a child process, which can be left behind. A thread that
+is stuck in the kernel would keep the call-out from ending.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from flexdriver._util import tools
+from flexdriver._util.deadline import attempts
+from flexdriver._util.files import locked
+from flexdriver.errors import BusyError, InputError, UnreachableError
+from flexdriver.locator import Locator
+
+_DEVICES = "/sys/class/scsi_device"
+_SCSI_ID = "/lib/udev/scsi_id"
+_MAX_LUN = 16383
+_FLAT_ADDRESSING = 0x4000
+_TWO_LEVELS, _ADDRESSING_BITS = 0x40004000, ~0x3FFF3FFF
+_EUI_64, _NAA = 2, 3
+_DISK, _CONTROLLER, _NO_DEVICE = 0x00, 0x0C, 0x1F
+# Long enough for the iSCSI initiator to notice a dead connection and fail its commands.
+_DRAIN_SECONDS = 25
+ANSWER_SECONDS = 10
+
+
+class Identity(NamedTuple):
+    """What a device says of itself."""
+
+    ids: frozenset[str]
+    """As volume_id gives them."""
+    wwid: str
+    """What udev and multipath call it."""
+
+
+class Target(NamedTuple):
+    """A port of an array, as one adapter or session of this machine reaches it."""
+
+    host: int
+    channel: int
+    id: int
+    name: str
+    """For messages."""
+    is_up: bool
+
+    def disk(self, lun: int) -> "Disk | None":
+        return Disk.at(f"{self.host}:{self.channel}:{self.id}:{lun}")
+
+    def scan(self, lun: int) -> None:
+        request = f"{self.channel} {self.id} {lun}"
+        write(f"/sys/class/scsi_host/host{self.host}/scan", request)
+
+
+class Disk(NamedTuple):
+    address: str
+    """Host, channel, target and LUN."""
+    inode: int
+    """Tells it from a later device at the same address."""
+
+    @classmethod
+    def at(cls, address: str) -> "Disk | None":
+        try:
+            return cls(address, os.stat(f"{_DEVICES}/{address}").st_ino)
+        except FileNotFoundError:
+            return None
+
+    @property
+    def lun(self) -> int:
+        return int(self.address.rpartition(":")[2])
+
+    @property
+    def name(self) -> str:
+        """Such as sda; empty until the disk driver has taken it."""
+        return "".join(entries(self._file("block")))
+
+    @property
+    def state(self) -> str:
+        return read(self._file("state"))
+
+    @property
+    def size(self) -> int:
+        return block_size(self.name)
+
+    @property
+    def is_disk(self) -> bool:
+        return self._kind == _DISK
+
+    @property
+    def is_controller(self) -> bool:
+        """Some arrays show one at LUN 0 for as long as no volume is there."""
+        return self._kind == _CONTROLLER
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Some arrays answer for an unmapped LUN, and the kernel keeps a device with nothing behind it."""
+        return self._kind >= _NO_DEVICE
+
+    @property
+    def _kind(self) -> int:
+        """The device's type, below three bits that are set if it is not connected (SPC-4, 6.6.2)."""
+        return int.from_bytes(_read_bytes(self._file("inquiry"))[:1])
+
+    def was(self, volume_id: str) -> bool:
+        """Say whether it was that volume when the kernel last asked. No I/O."""
+        kind, _, value = volume_id.partition(".")
+        if kind == "naa":
+            return value in _wwns(_read_bytes(self._file("vpd_pg83")))
+        if kind == "target":
+            return volume_id == self._target_id
+        return _read_bytes(self._file("vpd_pg80"))[4:].strip(b"\0 ") == value.encode()
+
+    @property
+    def iscsi_target(self) -> str:
+        session = re.search(r"/(session\d+)/", os.path.realpath(f"{_DEVICES}/{self.address}"))
+        return read(f"/sys/class/iscsi_session/{session[1]}/targetname") if session else ""
+
+    @property
+    def _target_id(self) -> str:
+        return f"target.{self.iscsi_target}/{self.lun}"
+
+    @property
+    def remembered_id(self) -> str:
+        return read(self._file("wwid"))
+
+    def ask(self) -> Identity | None:
+        """Ask the device itself. None if the path is down, or nothing is mapped there."""
+        if self.state != "running" or not self.name:
+            return None
+        try:
+            command = (_SCSI_ID, "--export", "--whitelisted", f"--device=/dev/{self.name}")
+            lines = tools.run(*command, accept=(0, 1), timeout=ANSWER_SECONDS).stdout.splitlines()
+        except UnreachableError:
+            return None
+        said = dict(line.partition("=")[::2] for line in lines)
+        if not said.get("ID_SERIAL"):
+            return None
+        wwn = said.get("ID_WWN_WITH_EXTENSION", "").removeprefix("0x")
+        if not wwn and said["ID_SERIAL"].startswith(str(_EUI_64)):  # scsi_id calls only an NAA a WWN.
+            wwn = said["ID_SERIAL"][1:]
+        serial = said.get("ID_SCSI_SERIAL", "").strip()
+        return Identity(frozenset({f"naa.{wwn}", f"serial.{serial}", self._target_id}), said["ID_SERIAL"])
+
+    def rescan(self) -> None:
+        write(self._file("rescan"), "1")
+
+    def delete(self, locks: Path) -> None:
+        """Remove it with no flush. On return, none of its commands can reach the array any more."""
+        with locked(locks / f"{self.address}.lock", f"the SCSI device {self.address}"):
+            if Disk.at(self.address) != self:
+                return
+            for _ in attempts(_DRAIN_SECONDS):
+                if self.state == "running":
+                    with suppress(tools.ToolError):  # It has just been blocked, or has gone.
+                        write(self._file("state"), "offline")
+                # A device leaves sysfs before its commands end, so a retry could not wait for them.
+                if read(self._file("device_busy")) in ("0", ""):
+                    break
+            else:
+                raise BusyError(f"the SCSI device {self.address} still has commands in flight; try again")
+            try:
+                write(self._file("delete"), "1", _DRAIN_SECONDS)
+            except tools.ToolError:
+                if Disk.at(self.address) == self:
+                    raise
+
+    def _file(self, name: str) -> str:
+        return f"{_DEVICES}/{self.address}/device/{name}"
+
+
+def disks() -> list[Disk]:
+    return [disk for address in entries(_DEVICES) if (disk := Disk.at(address))]
+
+
+def disks_that_were(volume_id: str) -> list[Disk]:
+    return [disk for disk in disks() if disk.was(volume_id)]
+
+
+def disk_named(name: str) -> Disk | None:
+    return Disk.at(os.path.basename(os.path.realpath(f"/sys/class/block/{name}/device")))
+
+
+def volume_id(locator: Locator) -> str:
+    """Return naa.WWN, serial.TEXT or, for storage that tells neither, target.IQN/LUN.
+
+    The WWN may be an EUI-64, as XIV's are: IBM's APIs and Ubiquity do not tell the two apart.
+    """
+    if not re.fullmatch(r"naa\.([0-9a-f]{16}){1,2}|(serial|target)\.[!-~]([ -~]{0,250}[!-~])?", locator.id):
+        raise InputError(
+            f"{locator.id[:80]!r} is not a SCSI identity: naa.WWN in lower case, serial.TEXT or target.IQN"
+        )
+    if not locator.id.startswith("target."):
+        return locator.id
+    luns = set(locator.all("lun"))
+    if len(luns) != 1:
+        raise InputError(f"{locator.id} is known by its target alone, so it must have one LUN on all portals")
+    return f"{locator.id}/{kernel_luns(*luns)[0]}"
+
+
+def wwids_of(volume_id: str) -> list[str]:
+    """Return what multipath may call the volume, if its id tells."""
+    kind, _, wwn = volume_id.partition(".")
+    return [f"{prefix}{wwn}" for prefix in (_NAA, _EUI_64)] if kind == "naa" else []
+
+
+def kernel_luns(text: str) -> tuple[int, ...]:
+    """Return the numbers that Linux may give an array's LUN.
+
+    From 256 up that depends on the array's addressing mode. The disk's identity settles it.
+    """
+    lun = int(text) if re.fullmatch("[0-9]{1,10}", text) else -1
+    if lun & _ADDRESSING_BITS == _TWO_LEVELS:  # A DS8000's, which is Linux's number already.
+        return (lun,)
+    if not 0 <= lun <= _MAX_LUN:
+        raise InputError(
+            f"the locator's LUN {text[:20]!r} is neither a number from 0 to {_MAX_LUN} nor a DS8000's"
+        )
+    return (lun,) if lun < 256 else (lun, lun | _FLAT_ADDRESSING)
+
+
+def block_size(name: str) -> int:
+    return int(read(f"/sys/class/block/{name}/size") or 0) * 512
+
+
+def block_number(name: str) -> int | None:
+    major, _, minor = read(f"/sys/class/block/{name}/dev").partition(":")
+    return os.makedev(int(major), int(minor)) if minor else None
+
+
+def read(path: str) -> str:
+    """Return a sysfs attribute, or nothing if its device has gone."""
+    return _read_bytes(path).decode(errors="replace").strip()
+
+
+def write(path: str, value: str, seconds: float = ANSWER_SECONDS) -> None:
+    """Set a sysfs attribute."""
+    try:
+        tools.run("tee", path, stdin=f"{value}\n", timeout=seconds)
+    except UnreachableError:
+        raise UnreachableError(f"the kernel did not finish with {path} within {seconds:g} s") from None
+
+
+def entries(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def _read_bytes(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096)
+    except OSError:
+        return b""
+
+
+def _wwns(page: bytes) -> list[str]:
+    """Return the logical unit's designators in a Device Identification page (SPC-4, 7.8.6).
+
+    As for scsi_id, an EUI-64 counts only where there is no NAA.
+    """
+    found: dict[int, list[str]] = {_NAA: [], _EUI_64: []}
+    rest = page[4:]
+    while len(rest) > 4:
+        association_and_type, end = rest[1] & 0x3F, 4 + rest[3]
+        if association_and_type in found:
+            found[association_and_type].append(rest[4:end].hex())
+        rest = rest[end:]
+    return found[_NAA] or found[_EUI_64]

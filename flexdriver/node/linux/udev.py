@@ -1,0 +1,73 @@
+"""Waits for what udev and multipathd make of a volume's paths: the map, and its link in /dev."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from flexdriver._util.deadline import attempts
+from flexdriver.errors import BusyError
+from flexdriver.node.linux import multipath
+from flexdriver.node.linux.scsi import Disk
+
+SETTLE_SECONDS = 120
+_LATE_PATH_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+def wait_for_map(wwid: str, disks: list[Disk]) -> multipath.Map:
+    started = time.monotonic()
+    offered: dict[Disk, float] = {}
+    if not any(map(multipath.over, disks)):
+        multipath.allow(wwid)
+    for _ in _while_udev_works(SETTLE_SECONDS):
+        holders = {disk: multipath.over(disk) for disk in disks}
+        found = next((each for each in holders.values() if each and each.wwid == wwid), None)
+        missing = [disk for disk, holder in holders.items() if not holder or holder != found]
+        if found and (not missing or time.monotonic() - started > _LATE_PATH_SECONDS):
+            for disk in missing:
+                log.warning("multipathd has not taken %s as a path of %s", disk.name, wwid)
+            return found
+        for disk in missing:
+            if time.monotonic() > offered.get(disk, 0) + 2 and multipath.udev_wwid(disk) == wwid:
+                multipath.add_path(disk)
+                offered[disk] = time.monotonic()
+    multipath.require_daemon()
+    cause = "`journalctl -u multipathd` says why" if offered else "check that udev is running"
+    raise BusyError(f"no multipath map of {wwid} appeared within {SETTLE_SECONDS} s; {cause}")
+
+
+def stable_link(name: str, wwid: str) -> Path:
+    """kubelet later checks that nobody has this path open, and by then dm-3 may be another volume."""
+    link = _links(wwid)[0 if name.startswith("dm-") else 1]
+    for _ in _while_udev_works(_LATE_PATH_SECONDS):
+        if os.path.realpath(link) == f"/dev/{name}":
+            return link
+    # When dozens of maps appear at once, udev can be minutes late with this link.
+    log.warning("udev has not made %s; making it", link)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(f"../../{name}")
+    return link
+
+
+def remove_links(wwid: str) -> None:
+    for link in _links(wwid):
+        link.unlink(missing_ok=True)  # udev removes only those that it made.
+
+
+def _links(wwid: str) -> tuple[Path, Path]:
+    """udev's names for the map, and for a disk that has none."""
+    return Path("/dev/disk/by-id", f"dm-uuid-mpath-{wwid}"), Path("/dev/disk/by-id", f"scsi-{wwid}")
+
+
+def _while_udev_works(seconds: float) -> Iterator[None]:
+    """Look less and less often: fifty calls that all poll briskly starve the udev that they wait for."""
+    started = time.monotonic()
+    for _ in attempts(seconds, pause=0.01):
+        yield
+        time.sleep(min((time.monotonic() - started) / 8, 2))

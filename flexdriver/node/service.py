@@ -1,0 +1,153 @@
+"""The node's seam to a front end: connect, stage, publish and expand, then unpublish and unstage.
+
+Each can be killed and repeated, and holds the volume's lock throughout.
+"""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from flexdriver.config import BackendConfig, Config
+from flexdriver.errors import DriverError, RefusedError, describe
+from flexdriver.locator import Locator
+from flexdriver.model import MountSpec
+from flexdriver.node import staging, ubiquity
+from flexdriver.node.connect import clear_dead_mounts, connect_device
+from flexdriver.node.fs import filesystem
+from flexdriver.node.fs.options import check_options
+from flexdriver.node.linux import mountinfo, mounts
+from flexdriver.node.state import StateFile, VolumeState, readable_states
+from flexdriver.node.transport import transport_for
+from flexdriver.units import MIB, format_size
+
+UNMOUNT_LOCK_SECONDS = 20
+
+# A file system leaves out a last block group that is too small to be of use.
+_UNUSABLE_TAIL = 32 * MIB
+
+log = logging.getLogger(__name__)
+
+
+def connect(config: Config, backend: BackendConfig, spec: MountSpec, locator: Locator | None) -> Path:
+    """Return the volume's verified device. With no locator, the last one that this node got is used."""
+    _check(config, spec, locator)
+    file = StateFile.of(config.state_dir, backend.name, spec.pv)
+    with file.lock():
+        staging.expect_restaging(file)
+        return connect_device(file, spec, locator or ubiquity.listed_locator(file, spec))[1]
+
+
+def stage(
+    config: Config, backend: BackendConfig, spec: MountSpec, path: Path, source: Locator | Path | None
+) -> None:
+    """Rule 5: mount the volume at path, once the device itself has said who it is.
+
+    source is the locator, or the device that `connect` returned.
+    """
+    locator = source if isinstance(source, Locator) else None
+    _check(config, spec, locator)
+    file = StateFile.of(config.state_dir, backend.name, spec.pv)
+    with file.lock():
+        state = file.read()
+        try:
+            if state and state.phase == "connected" and isinstance(source, Path):
+                device = source
+                file.transport(state).verify(device)
+            else:
+                state, device = connect_device(file, spec, locator or ubiquity.listed_locator(file, spec))
+            staging.stage(file, state, device, mountinfo.canonical(path), spec)
+        except Exception:
+            _disconnect_if_unmounted(file)
+            raise
+
+
+def _check(config: Config, spec: MountSpec, locator: Locator | None) -> None:
+    """Refuse wrong input before anything has changed."""
+    check_options(spec)
+    if locator:
+        transport = transport_for(locator, config.state_dir)
+        if config.cluster:
+            transport.require_own()
+
+
+def _disconnect_if_unmounted(file: StateFile) -> None:
+    """Clean up after a failed stage, since no unstage will follow it."""
+    try:
+        state = file.read()
+        if not state or state.phase != "connected":
+            return
+        if not mountinfo.mounts_of(file.transport(state).device_numbers()):
+            staging.disconnect(file, state)
+    except (DriverError, OSError) as error:
+        log.warning("leaving the device of %s for the next sweep: %s", file.path.stem, describe(error))
+
+
+def publish(
+    config: Config, backend: BackendConfig, spec: MountSpec, target: Path, make_way: Callable[[Path], None]
+) -> None:
+    """Show the staged volume at target. make_way(target) is called once the volume is known to be sound."""
+    target = mountinfo.canonical(target)
+    read_only = staging.wants_read_only(spec)
+    file = StateFile.of(config.state_dir, backend.name, spec.pv)
+    with file.lock():
+        if (state := file.read()) and state.restage and state.phase == "connected":
+            state, device = connect_device(file, spec, None)
+            staging.stage(file, state, device, Path(state.staging), spec)
+        staging.expect_restaging(file)
+        state, staged, device = staging.find_staged(file, spec.pv)
+        if str(target) == staged.path:
+            raise RefusedError(f"{target} is where {spec.pv} is staged; give the pod's own folder")
+        make_way(target)
+        clear_dead_mounts(target, device, file.transport(state).device_numbers())
+        if staged.read_only and not read_only:
+            # The first pod's claim decided how it was staged.
+            if mountinfo.mounts_of({staged.device}, besides=Path(staged.path)):
+                staged = staging.admit_writer(device, staged)
+            else:
+                state = file.write(state, restage=True)
+                staging.stage(file, state, device, Path(staged.path), spec)
+                staged = staging.find_staged(file, spec.pv)[1]
+        mounts.bind(staged, target, read_only=read_only)
+
+
+def unpublish(target: Path) -> None:
+    mounts.unmount(mountinfo.canonical(target))
+
+
+def unstage(config: Config, path: Path) -> None:
+    path = mountinfo.canonical(path)
+    for file, state in readable_states(config.state_dir):
+        if state.staging == str(path):
+            with file.lock(UNMOUNT_LOCK_SECONDS):
+                _unstage(file, file.read(), path)
+    # With a broken config the state may not be found. The sweep that follows detach removes the device.
+    staging.flush_and_unmount(path)
+
+
+def _unstage(file: StateFile, state: VolumeState | None, path: Path) -> None:
+    if not state or state.staging != str(path):
+        return
+    if state.phase == "cut":
+        from flexdriver.node.sweep import finish_if_unused
+
+        finish_if_unused(file, state)
+    else:
+        staging.unstage(file, state)
+
+
+def expand(config: Config, backend: BackendConfig, spec: MountSpec, size: int) -> None:
+    """Grow a staged volume's device and file system to at least size, once the storage has grown."""
+    file = StateFile.of(config.state_dir, backend.name, spec.pv)
+    with file.lock():
+        state, staged, verified = staging.find_staged(file, spec.pv)
+        file.transport(state).grow(size)
+        if filesystem.size_of(verified, staged) >= size:
+            return
+        if staged.read_only:
+            raise RefusedError(f"{spec.pv} is mounted read-only; it grows when a pod mounts it read-write")
+        filesystem.grow(verified, staged)
+        reached = filesystem.size_of(verified, staged)
+        if reached < size - _UNUSABLE_TAIL:
+            raise DriverError(
+                f"the file system of {spec.pv} has {format_size(reached)}, not {format_size(size)}"
+            )

@@ -1,0 +1,1 @@
+"""A module for each scheme of locator, and the bases that they share."""

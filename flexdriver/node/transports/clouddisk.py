@@ -1,0 +1,278 @@
+"""A disk that the hypervisor plugs into this machine, and pulls out again.
+
+Once it is pulled out, nothing in sysfs says which volume a dead mount belonged to. And some disks
+never say who they are, only where they are. So each volume keeps a note of the kernel's device that
+was found for it. No other device is ever cut off in its name, and no other volume may use that one.
+"""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from flexdriver._util import tools
+from flexdriver._util.deadline import attempts
+from flexdriver._util.files import locked, write_atomically
+from flexdriver._util.names import digest
+from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.locator import Chap
+from flexdriver.node.linux import scsi
+from flexdriver.node.transport import Transport
+from flexdriver.units import format_size
+
+BLOCK = "/sys/block"
+APPEAR_SECONDS = 60.0
+VANISH_SECONDS = 10.0
+_NUDGE_EVERY = 20  # attempts
+
+
+class Device(Struct, frozen=True):
+    name: str
+    number: int
+    inode: int
+    """Of its folder in sysfs. A later device of the same name and number has another."""
+
+    @classmethod
+    def named(cls, name: str) -> "Device | None":
+        with suppress(FileNotFoundError):
+            if (number := scsi.block_number(name)) is not None:
+                return cls(name, number, os.stat(f"{BLOCK}/{name}").st_ino)
+        return None
+
+    @property
+    def exists(self) -> bool:
+        return Device.named(self.name) == self
+
+    @property
+    def path(self) -> Path:
+        return Path("/dev", self.name)
+
+
+class _Note(Struct, frozen=True):
+    version: int = 1
+    boot: str = ""
+    disk: str = ""
+    devices: list[Device] = []
+    """The latest is last."""
+    answer: str = ""
+    """What the latest said of itself, if it can say anything."""
+
+
+class CloudDisk(Transport):
+    @abstractmethod
+    def is_candidate(self, name: str) -> bool:
+        """Say whether this block device looks like the volume."""
+
+    def confirm(self, name: str) -> str:
+        """Ask a candidate itself, and raise if it is another volume. Return an answer that must last."""
+        return ""
+
+    def nudge(self) -> None:
+        """Have the kernel look for a device that it has missed, or that release removed."""
+
+    def connect(self, chap: Chap | None) -> Path:
+        problem: DriverError = UnreachableError(
+            f"{self.locator.disk} has not appeared on this machine within {APPEAR_SECONDS:g} s; "
+            "check that the cloud shows it attached here, and that the kernel can hot-plug disks"
+        )
+        for count, _ in enumerate(attempts(APPEAR_SECONDS, pause=0.1)):
+            found = self._candidate()
+            if found and found.path.exists() and scsi.block_size(found.name):
+                try:
+                    self._reserve(found)
+                except BusyError as error:
+                    problem = error
+                    continue
+                self.verify(found.path)
+                return _lasting_path(found)
+            if count % _NUDGE_EVERY == 0:
+                self.nudge()
+        raise problem
+
+    def verify(self, device: Path) -> None:
+        name, note = device.resolve().name, self._note()
+        if not note.devices or Device.named(name) != note.devices[-1] or not self.is_candidate(name):
+            raise RefusedError(f"{device} is not the device of {self.locator.disk}, or has been detached")
+        if self.confirm(name) != note.answer:
+            raise RefusedError(f"{device} was {self.locator.disk} and now answers as another disk")
+        _refuse_multipath(name)
+        if scsi.block_size(name) < self.locator.size:
+            _rescan(name)
+        if (size := scsi.block_size(name)) < self.locator.size:
+            raise RefusedError(
+                f"{device} has {format_size(size)}, so it is not {self.locator.disk}, "
+                f"which has {format_size(self.locator.size)}"
+            )
+
+    def device_numbers(self) -> set[int]:
+        taken = {scsi.block_number(name) for name in scsi.entries("/sys/class/block")}
+        return {each.number for each in self._note().devices if each.exists or each.number not in taken}
+
+    def release(self) -> None:
+        for device in self._present():
+            try:
+                tools.run("sync", device.path, timeout=20)
+            except DriverError as error:
+                raise BusyError(f"{device.path} could not be flushed, so it stays ({error})") from None
+            _require_unused(device)
+        self.remove()
+
+    def cut_off(self) -> None:
+        """Only a SCSI device can be failed from within. Any other dies when it is pulled out."""
+        self._delete_scsi_devices()
+        for _ in attempts(VANISH_SECONDS):
+            held = [device for device in self._present() if _is_in_use(device)]
+            if not held:
+                return
+        raise BusyError(
+            f"{held[0].path} is still plugged in and in use, though {self.locator.disk} is not attached "
+            "here; reboot this machine"
+        )
+
+    def remove(self) -> None:
+        for device in self._present():
+            _require_unused(device)
+        self._delete_scsi_devices()
+        self._note_file.unlink(missing_ok=True)
+
+    def grow(self, size: int) -> None:
+        for count, _ in enumerate(attempts(APPEAR_SECONDS, pause=0.1)):
+            present = self._present()
+            if not present:
+                raise RefusedError(f"{self.locator.disk} has no device on this machine")
+            if (now := scsi.block_size(present[-1].name)) >= size:
+                return
+            if count % _NUDGE_EVERY == 0:
+                _rescan(present[-1].name)
+        raise BusyError(
+            f"{present[-1].path} still has {format_size(now)}, not {format_size(size)}; "
+            "if the volume has grown in the cloud, restart its pod on another node"
+        )
+
+    def _candidate(self) -> Device | None:
+        names = [name for name in scsi.entries(BLOCK) if self.is_candidate(name)]
+        if len(names) > 1:
+            raise RefusedError(
+                f"{' and '.join(names)} all look like {self.locator.disk}; reboot this machine"
+            )
+        return Device.named(names[0]) if names else None
+
+    def _reserve(self, device: Device) -> None:
+        if self._note().devices[-1:] == [device]:
+            return
+        answer = self.confirm(device.name)
+        with locked(self._folder / ".lock", "this machine's cloud disks"):
+            for other in _notes(self._folder):
+                if other.disk != self.locator.disk and device in other.devices:
+                    raise BusyError(
+                        f"{device.path} is where {self.locator.disk} should be, but is still the device "
+                        f"of {other.disk}; if this lasts, reboot this machine"
+                    )
+            devices = [*self._note().devices, device]
+            note = _Note(boot=_boot(), disk=self.locator.disk, devices=devices, answer=answer)
+            write_atomically(self._note_file, msgspec.json.encode(note))
+
+    def _present(self) -> list[Device]:
+        return [device for device in self._note().devices if device.exists]
+
+    def _delete_scsi_devices(self) -> None:
+        for device in self._present():
+            if disk := scsi.disk_named(device.name):
+                disk.delete(self._folder / "locks")
+
+    @property
+    def _folder(self) -> Path:
+        return self.state_dir / "node" / "cloud-disks"
+
+    @property
+    def _note_file(self) -> Path:
+        return self._folder / f"{digest(self.locator.disk, 32)}.json"
+
+    def _note(self) -> _Note:
+        return _read_note(self._note_file)
+
+
+def attribute(name: str, path: str) -> str:
+    return scsi.read(f"{BLOCK}/{name}/{path}")
+
+
+def scsi_answer(name: str) -> scsi.Identity:
+    disk = scsi.disk_named(name)
+    if identity := disk and disk.ask():
+        return identity
+    raise UnreachableError(f"/dev/{name} does not answer; its volume may have been detached")
+
+
+def _rescan(name: str) -> None:
+    """virtio and Xen disks learn of a new size by themselves."""
+    for trigger in (f"{BLOCK}/{name}/device/rescan", f"{BLOCK}/{name}/device/rescan_controller"):
+        if os.path.exists(trigger):
+            scsi.write(trigger, "1")
+
+
+def _is_in_use(device: Device) -> bool:
+    try:
+        os.close(os.open(device.path, os.O_RDONLY | os.O_EXCL | os.O_NONBLOCK))
+    except OSError:
+        return device.exists
+    return any(count != "0" for count in attribute(device.name, "inflight").split())
+
+
+def _require_unused(device: Device) -> None:
+    for _ in attempts(1):  # udev reads a disk whenever a writer closes it.
+        if not _is_in_use(device):
+            return
+    _refuse_multipath(device.name)
+    raise BusyError(f"{device.path} is still in use; unmount it everywhere")
+
+
+def _refuse_multipath(name: str) -> None:
+    """A cloud disk has one path and is used bare, which a map on top of it prevents."""
+    for holder in scsi.entries(f"{BLOCK}/{name}/holders"):
+        if (uuid := attribute(holder, "dm/uuid")).startswith("mpath-"):
+            wwid, alias = uuid.removeprefix("mpath-"), attribute(holder, "dm/name")
+            raise RefusedError(
+                f"multipathd has taken /dev/{name} for the map {alias} (/dev/{holder}, WWID {wwid}); add "
+                f"`{_blacklist_entry(name)}` to the blacklist section of /etc/multipath.conf, then run "
+                f"`multipathd reconfigure` and `multipath -f {alias}`"
+            )
+
+
+def _blacklist_entry(name: str) -> str:
+    """Match all of the cloud's disks, or the next volume would be taken too, and none of a SAN's."""
+    model = attribute(name, "device/model")
+    if name.startswith("nvme"):
+        return f'device {{ vendor "NVME" product "{model}" }}'
+    if name.startswith("sd"):
+        return f'device {{ vendor "{attribute(name, "device/vendor")}" product "{model}" }}'
+    return f'devnode "^{"xvd" if name.startswith("xvd") else "vd"}[a-z]"'
+
+
+def _lasting_path(device: Device) -> Path:
+    """kubelet later checks that nobody has this path open, and by then sdc may be another volume."""
+    links = (Path("/dev/disk/by-id", name) for name in scsi.entries("/dev/disk/by-id"))
+    return next((link for link in links if link.resolve() == device.path), device.path)
+
+
+def _boot() -> str:
+    return scsi.read("/proc/sys/kernel/random/boot_id")
+
+
+def _read_note(path: Path) -> _Note:
+    try:
+        note = msgspec.json.decode(path.read_bytes(), type=_Note)
+    except FileNotFoundError:
+        return _Note()
+    except ValueError as error:
+        raise DriverError(f"{path} is damaged ({error}); reboot this machine and delete the file") from None
+    return note if note.boot == _boot() else _Note()
+
+
+def _notes(folder: Path) -> Iterator[_Note]:
+    for path in folder.glob("*.json"):
+        with suppress(DriverError):  # One volume's damaged note must not hold up the others.
+            yield _read_note(path)

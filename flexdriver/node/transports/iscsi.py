@@ -1,0 +1,110 @@
+"""iSCSI: a session to each of a volume's portals, or the sessions that the host already has."""
+
+import logging
+import re
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+
+from flexdriver._util.threads import side_by_side
+from flexdriver.errors import DriverError, InputError, UnreachableError
+from flexdriver.locator import Chap, Locator
+from flexdriver.node.linux import scsi
+from flexdriver.node.linux.iscsid import Endpoint, Sessions, sessions_to
+from flexdriver.node.linux.paths import Place
+from flexdriver.node.transports.san import SanTransport
+
+log = logging.getLogger(__name__)
+
+INITIATOR_FILE = "/etc/iscsi/initiatorname.iscsi"
+_MAX_PORTALS = 64
+
+
+def initiator_names() -> tuple[str, ...]:
+    """Return this machine's IQN, if it has one, as iscsid reads it: the rest of the first such line."""
+    match = re.search(r"^[^#\n]*InitiatorName[ \t]*=[ \t]*(\S.*)", scsi.read(INITIATOR_FILE), re.MULTILINE)
+    return (match[1].strip(),) if match else ()
+
+
+class IscsiTransport(SanTransport):
+    def __init__(self, locator: Locator, state_dir: Path) -> None:
+        super().__init__(locator, state_dir)
+        self._sessions = Sessions(state_dir / "san" / "sessions", self.locks)
+        portals = locator.all("portal")
+        if len(portals) > _MAX_PORTALS:
+            raise InputError(f"the locator has more than {_MAX_PORTALS} portals")
+        wanted = zip(portals, self._per_portal("target"), self._per_portal("lun"), strict=True)
+        self._luns = {Endpoint.of(portal, target): scsi.kernel_luns(lun) for portal, target, lun in wanted}
+
+    @property
+    def has_one_path(self) -> bool:
+        return len(self._luns) == 1 and len(self.places()) == 1
+
+    def places(self) -> list[Place]:
+        if self._luns:
+            sessions = sessions_to({endpoint.target for endpoint in self._luns})
+            return [
+                Place(each.target, self._luns[each.endpoint])
+                for each in sessions
+                if each.endpoint in self._luns
+            ]
+        luns = scsi.kernel_luns(self.locator.one("lun"))
+        targets = set(self.locator.all("target"))
+        return [Place(each.target, luns, is_named=bool(targets)) for each in sessions_to(targets)]
+
+    def leads_to(self, disk: scsi.Disk) -> bool:
+        """A target's other portals lead to the same LUNs."""
+        targets = self.locator.all("target")
+        luns = (lun for each in self.locator.all("lun") for lun in scsi.kernel_luns(each))
+        return disk.lun in luns and (not targets or disk.iscsi_target in targets)
+
+    def reach(self, chap: Chap | None) -> None:
+        if not self._luns:
+            if not self.places():
+                raise UnreachableError(
+                    "this machine has no iSCSI session to the array, and the backend names no portal; "
+                    "log in with iscsiadm, or list the portals in the backend's config"
+                )
+            return
+        # A target that admits any host must never be logged in to at boot, whoever set it up.
+        take_over = self.locator.says("ask")
+        done, failures = side_by_side(
+            lambda endpoint: self._sessions.log_in(endpoint, chap, take_over),
+            self._luns,
+            enough=lambda _: True,
+        )
+        if not done:
+            raise _no_login(failures)
+        for endpoint, failure in failures.items():
+            log.warning("%s goes without the portal %s: %s", self.locator.id, endpoint.portal, failure)
+
+    def keeping_links(self) -> AbstractContextManager[object]:
+        with ExitStack() as stack:
+            for endpoint in sorted(self._luns):
+                stack.enter_context(self._sessions.kept(endpoint))
+            return stack.pop_all()
+
+    def leave(self) -> None:
+        for endpoint, failure in side_by_side(self._sessions.log_out_if_unused, self._luns)[1].items():
+            log.warning("the session to %s stays: %s", endpoint.portal, failure)
+
+    def lacks_paths(self) -> bool:
+        return len(self.places()) < len(self._luns) or super().lacks_paths()
+
+    def _per_portal(self, name: str) -> list[str]:
+        values, count = self.locator.all(name), len(self.locator.all("portal"))
+        if count and len(values) not in (1, count):
+            raise InputError(
+                f"the locator of {self.locator.disk!r} must have one {name}, or one for each portal"
+            )
+        return values * count if len(values) == 1 else values[:count]
+
+
+def _no_login(failures: dict[Endpoint, DriverError]) -> DriverError:
+    for failure in failures.values():
+        if not isinstance(failure, UnreachableError):
+            return failure
+    reasons = "; ".join(f"{endpoint.portal}: {failure}" for endpoint, failure in failures.items())
+    return UnreachableError(f"no iSCSI portal answers ({reasons}); check the storage network and the portals")
+
+
+TRANSPORT = IscsiTransport

@@ -1,0 +1,365 @@
+"""What iSCSI and Fibre Channel share: from SCSI paths to one device to mount, and back."""
+
+import logging
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+
+from flexdriver._util import tools
+from flexdriver._util.deadline import attempts
+from flexdriver._util.files import file_for, write_atomically
+from flexdriver._util.names import digest
+from flexdriver._util.threads import on_each
+from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
+from flexdriver.locator import Chap, Locator
+from flexdriver.node.fs import probe
+from flexdriver.node.linux import multipath, scsi, udev
+from flexdriver.node.linux.paths import Answers, Finder, Place, TwinError
+from flexdriver.node.linux.scsi import Disk, Identity
+from flexdriver.node.state import readable_states
+from flexdriver.node.transport import Transport
+
+log = logging.getLogger(__name__)
+
+FIND_SECONDS = 10
+
+
+class _Note(msgspec.Struct):
+    """What sysfs cannot tell once the paths are gone."""
+
+    version: int = 1
+    wwid: str = ""
+    bare: bool = False
+    """It has one path and no map."""
+    cut: bool = False
+    numbers: list[int] = []
+    """Of the devices that were cut off. A mount may still name one."""
+    targets: list[str] = []
+    luns: list[str] = []
+    """Where the volume was found. Another volume with the same id would be elsewhere."""
+
+
+class SanTransport(Transport):
+    def __init__(self, locator: Locator, state_dir: Path) -> None:
+        super().__init__(locator, state_dir)
+        self._id = scsi.volume_id(locator)
+        self.locks = state_dir / "san" / "locks"
+        self._note_file = file_for(state_dir / "san", quote(locator.id, safe=""), ".json")
+        self._address = {"targets": locator.all("target"), "luns": locator.all("lun")}
+        self._twin_file = state_dir / "san" / "twins" / digest(f"{locator.id} {self._address}", 32)
+        """Holds the WWID for which it was refused. Each new scan would put its paths at risk again."""
+        self._finder = Finder(self._id, self.locks)
+
+    @abstractmethod
+    def places(self) -> list[Place]:
+        """Return the targets that this machine knows of and that should have the volume. No I/O."""
+
+    @abstractmethod
+    def reach(self, chap: Chap | None) -> None:
+        """Make as many targets reachable as can be. Raise if that is none."""
+
+    def leads_to(self, disk: Disk) -> bool:
+        """Say whether the locator has that device's target and LUN. No I/O."""
+        return any(disk in place.disks() for place in self.places())
+
+    def keeping_links(self) -> AbstractContextManager[object]:
+        """Keep other volumes from closing the links that this one is about to use."""
+        return nullcontext()
+
+    def leave(self) -> None:
+        """Close the links that nothing uses any more."""
+
+    @property
+    def has_one_path(self) -> bool:
+        return False
+
+    def connect(self, chap: Chap | None) -> Path:
+        if self._note().cut:
+            self.cut_off()
+            self.remove()
+        try:
+            is_new = not self._is_connected()
+            if is_new:
+                self._refuse_known_twin()
+            with self.keeping_links():
+                self.reach(chap)
+                paths = self._wait_for_paths(self._vet if is_new else None)
+        except TwinError as error:
+            write_atomically(self._twin_file, error.remembered_id.encode())
+            if self._twins():
+                self.remove()
+            raise
+        name = self._assemble(paths)
+        if scsi.block_size(name) < self.locator.size:
+            self.grow(self.locator.size)
+        self._check(name, dict(paths))
+        return udev.stable_link(name, self._note().wwid)
+
+    def verify(self, device: Path) -> None:
+        name = os.path.basename(os.path.realpath(device))
+        if self._note().cut:
+            raise RefusedError(f"{device} has been cut off from {self.locator.id}; attach the volume again")
+        if name != self._device_name():
+            raise RefusedError(f"{device} is not the device of {self.locator.id}; run waitforattach again")
+        self._check(name, {})
+
+    def device_numbers(self) -> set[int]:
+        devices: list[Disk | multipath.Map | None] = [*self._disks(), self._map()]
+        numbers = {scsi.block_number(device.name) for device in devices if device}
+        gone = (number for number in self._note().numbers if not _is_in_use(number))
+        return {number for number in (*numbers, *gone) if number is not None}
+
+    def release(self) -> None:
+        if not self._note().cut and (name := self._device_name()):
+            _flush(name)
+            if not self._map():  # The kernel keeps an open map, but lets a mounted disk be deleted.
+                probe.wait_until_free(Path("/dev", name))
+        self.remove()
+
+    def cut_off(self) -> None:
+        found, disks = self._map(), self._disks()
+        if not (found or disks):
+            return
+        with suppress(OSError):  # A full disk must not keep the old writes alive.
+            wwid = found.wwid if found else self._note().wwid
+            self._save(cut=True, wwid=wwid, numbers=sorted(self.device_numbers()))
+        if found:
+            found.stop_queueing()
+            found.wipe()
+        on_each(lambda disk: disk.delete(self.locks), disks)
+        log.info("cut %s off from the storage", self.locator.id)
+
+    def remove(self) -> None:
+        disks = self._disks()
+        if found := self._map():
+            found.remove()
+            multipath.forget(found.wwid)
+        on_each(lambda disk: disk.delete(self.locks), disks)
+        if found := self._map():  # multipathd may have made it again while the paths were there.
+            found.remove()
+        if wwid := self._note().wwid:
+            udev.remove_links(wwid)
+        self.leave()
+        if not self._twins():
+            self._note_file.unlink(missing_ok=True)
+            self._twin_file.unlink(missing_ok=True)
+
+    def grow(self, size: int) -> None:
+        name = self._device_name()
+        if not name:
+            raise RefusedError(f"{self.locator.id} is not connected to this machine")
+        if scsi.block_size(name) >= size:
+            return
+        found, disks = self._map(), self._disks()
+        for disk, answer in self._finder.ask(disks).items():
+            if not self._finder.is_ours(answer):
+                raise BusyError(
+                    f"{self.locator.id} cannot grow while its path {disk.name or disk.address} is down; "
+                    "restore that path"
+                )
+        for _ in attempts(FIND_SECONDS, pause=0.5):
+            on_each(Disk.rescan, disks)
+            sizes = {disk.size for disk in disks}
+            if found and len(sizes) == 1 and min(sizes) >= size:
+                found.resize()
+            if scsi.block_size(name) >= size:
+                return
+        raise BusyError(
+            f"{self.locator.id} has not grown to {size} bytes: its paths report {sorted(sizes)} and "
+            f"/dev/{name} has {scsi.block_size(name)}; check its size on the array"
+        )
+
+    def lacks_paths(self) -> bool:
+        found = self._map()
+        if not found or self._note().cut:
+            return False
+        members = set(found.paths)
+        for place in self.places():
+            disks = place.disks()
+            unused = (
+                disk.was(self._id) and (disk not in members or disk.state == "offline") for disk in disks
+            )
+            if place.target.is_up and (not disks or any(unused)):
+                return True
+        return False
+
+    def restore_paths(self, chap: Chap | None) -> None:
+        found = self._map()
+        if not found or self._note().cut:
+            return
+        before = set(found.paths)
+        with self.keeping_links():
+            self.reach(chap)
+            self._assemble(self._finder.find(self.places()))
+        for disk in set(found.paths) - before:
+            log.info("restored the path %s of %s", disk.name, self.locator.id)
+
+    def _is_connected(self) -> bool:
+        disks = scsi.disks_that_were(self._id)
+        return bool(self._note().wwid) and not self._was_found_elsewhere() and any(map(self._has, disks))
+
+    def _was_found_elsewhere(self) -> bool:
+        note = self._note()
+        pairs = (note.targets, self._address["targets"]), (note.luns, self._address["luns"])
+        return any(noted and own and {*noted}.isdisjoint(own) for noted, own in pairs)
+
+    def _has(self, disk: Disk) -> bool:
+        return disk.was(self._id) and self.leads_to(disk)
+
+    def _twins(self) -> list[Disk]:
+        """Return the devices for whose sake this volume was refused. Their map and note are not its own."""
+        wwid = scsi.read(str(self._twin_file))
+        return [disk for disk in _disks_called(wwid) if not self._has(disk)]
+
+    def _refuse_known_twin(self) -> None:
+        """Raise if it is clear, before any scan, that another volume here has this one's WWID."""
+        if twins := self._twins():
+            raise self._twin_error(twins[0])
+        self._twin_file.unlink(missing_ok=True)
+        # These may also be its own: dead, from before it moved, or on ports that the host scans by itself.
+        elsewhere = [disk for disk in scsi.disks_that_were(self._id) if not self.leads_to(disk)]
+        answers = self._finder.ask(elsewhere) if self._was_found_elsewhere() else {}
+        for disk in elsewhere:
+            if self._finder.is_ours(answers.get(disk)) or self._pv_of(disk):
+                raise self._twin_error(disk)
+
+    def _vet(self, disk: Disk) -> None:
+        """multipathd joins a new path to the map of its WWID as soon as udev has seen it, so be quicker."""
+        for other in _disks_called(disk.remembered_id) if disk.was(self._id) else []:
+            if not other.was(self._id):
+                disk.delete(self.locks)
+                raise self._twin_error(other)
+
+    def _twin_error(self, other: Disk) -> TwinError:
+        states = readable_states(self.state_dir)
+        own = next((state.pv for _, state in states if state.locator == str(self.locator)), "this volume")
+        return TwinError(
+            f"{own} ({self.locator.id}) and {self._pv_of(other) or 'another volume'} (SCSI device "
+            f"{other.address}) both have the WWID {other.remembered_id}, so multipath would mix their data; "
+            "give each its own on the storage, or keep them on different nodes",
+            other.remembered_id,
+        )
+
+    def _pv_of(self, disk: Disk) -> str:
+        for file, state in readable_states(self.state_dir):
+            with suppress(DriverError):
+                transport = file.transport(state)
+                if (
+                    state.phase == "connected"
+                    and isinstance(transport, SanTransport)
+                    and transport._has(disk)
+                ):
+                    return state.pv
+        return ""
+
+    def _wait_for_paths(self, vet: Callable[[Disk], None] | None) -> dict[Disk, Identity]:
+        # An array may take a moment to show a LUN that it has just mapped.
+        for _ in attempts(FIND_SECONDS, pause=0.5):
+            try:
+                return self._finder.find(self.places(), vet)
+            except UnreachableError as error:
+                failure = error
+        raise failure
+
+    def _assemble(self, paths: dict[Disk, Identity]) -> str:
+        """Return the name of the block device to mount."""
+        first, identity = next(iter(paths.items()))
+        on_each(Disk.rescan, [disk for disk in paths if disk.size < self.locator.size])
+        wwids = sorted({each.wwid for each in paths.values()})
+        if len(wwids) > 1:
+            raise RefusedError(f"the paths of {self.locator.id} lead to different disks: {', '.join(wwids)}")
+        # Some storage gives a volume a new WWID each time that it is exported.
+        if (earlier := self._map()) and earlier.wwid != identity.wwid:
+            earlier.remove()
+        self._save(wwid=identity.wwid, **self._address)
+        if self._note().bare and not multipath.over(first):
+            return first.name
+        try:
+            return udev.wait_for_map(identity.wwid, list(paths)).name
+        except multipath.UnavailableError:
+            if not self.has_one_path or multipath.over(first):
+                raise
+        self._save(bare=True)
+        return first.name
+
+    def _check(self, name: str, answers: Answers) -> None:
+        """Raise unless the device is the volume, asking its paths unless answers has them all."""
+        found = self._map()
+        disks, wwid = (found.paths, found.wwid) if found else (self._disks(), self._note().wwid)
+        if not answers.keys() >= set(disks):
+            answers = self._finder.ask(disks)
+        for disk in disks:
+            answer = answers.get(disk)
+            if answer and not (self._finder.is_ours(answer) and answer.wwid == wwid):
+                raise RefusedError(
+                    f"the path {disk.name} of {self.locator.id} now leads to the disk {answer.wwid}; "
+                    "the volume was unmapped, so attach it again"
+                )
+        if not any(answers.get(disk) for disk in disks):
+            raise UnreachableError(
+                f"no path of {self.locator.id} answers; check the links, and that it is mapped to this host"
+            )
+        if (size := scsi.block_size(name)) < self.locator.size:
+            raise RefusedError(f"/dev/{name} has {size} bytes, but {self.locator.id} has {self.locator.size}")
+        if scsi.read(f"/sys/class/block/{name}/ro") == "1":
+            raise RefusedError(
+                f"{self.locator.id} came up read-only; make it writable on the array, and attach it again"
+            )
+
+    def _map(self) -> multipath.Map | None:
+        if self._twins():
+            return None
+        wwid = self._note().wwid
+        if wwids := [wwid] if wwid else scsi.wwids_of(self._id):
+            return next(filter(None, map(multipath.find, wwids)), None)
+        for disk in scsi.disks_that_were(self._id):
+            if all(each.was(self._id) for each in _disks_called(disk.remembered_id)) and (
+                found := multipath.over(disk)
+            ):
+                return found
+        return None
+
+    def _disks(self) -> list[Disk]:
+        found = self._map()
+        return sorted({*scsi.disks_that_were(self._id), *(found.paths if found else ())} - {*self._twins()})
+
+    def _device_name(self) -> str:
+        """The device to mount: never one path of several."""
+        if found := self._map():
+            return found.name
+        return "".join(disk.name for disk in self._disks()[:1]) if self._note().bare else ""
+
+    def _note(self) -> _Note:
+        if self._twins():
+            return _Note()
+        try:
+            return msgspec.json.decode(self._note_file.read_bytes(), type=_Note)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return _Note()
+
+    def _save(self, **changes: object) -> None:
+        note = self._note()
+        if (changed := msgspec.structs.replace(note, **changes)) != note and not self._twins():
+            write_atomically(self._note_file, msgspec.json.encode(changed))
+
+
+def _disks_called(remembered_id: str) -> list[Disk]:
+    return [disk for disk in scsi.disks() if disk.remembered_id == remembered_id] if remembered_id else []
+
+
+def _flush(name: str) -> None:
+    try:
+        tools.run("sync", f"/dev/{name}", timeout=20)
+    except DriverError as error:
+        raise BusyError(
+            f"/dev/{name} could not be flushed, so it stays ({error}); restore its paths"
+        ) from None
+
+
+def _is_in_use(number: int) -> bool:
+    return os.path.exists(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}")
