@@ -8,7 +8,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 AS_ROOT := $(if $(SUDO),sudo --preserve-env --set-home) $(PYTHON)
 PYTEST := $(AS_ROOT) -m pytest
 THE_REST := -m 'host and not long' --durations=5
-LABS := cluster failover san torture upgrade
+LABS := e2e/cluster e2e/failover e2e/san e2e/upgrade torture
 EVERYTHING := '.[dev,aws,azure,openstack]'
 MAKEFLAGS += --no-print-directory
 
@@ -20,7 +20,7 @@ demo: loop-devices demo-packages $(VENV)/driver.done
 	$(SUDO) $(PYTHON) -B -m flexdriver selftest
 
 demo-failover: build/lab.done
-	$(AS_ROOT) -m tests.failover.demo
+	$(AS_ROOT) -m tests.e2e.failover.demo
 
 define LEFT_OUT
 
@@ -46,12 +46,12 @@ test-privileged: loop-devices build/lab.done
 	@$(MAKE) --jobs=2 --output-sync=line --keep-going lane-waiting lane-computing
 
 lane-waiting:
-	$(PYTEST) $(THE_REST) tests/cluster
-	$(PYTEST) $(THE_REST) tests/failover
-	$(PYTEST) $(THE_REST) tests/torture tests/upgrade
+	$(PYTEST) $(THE_REST) tests/e2e/cluster
+	$(PYTEST) $(THE_REST) tests/e2e/failover
+	$(PYTEST) $(THE_REST) tests/torture tests/e2e/upgrade
 
 lane-computing: test-host
-	$(PYTEST) $(THE_REST) tests/san
+	$(PYTEST) $(THE_REST) tests/e2e/san
 
 lint: $(VENV)/dev.done
 	$(VENV)/bin/ruff check .
@@ -65,10 +65,10 @@ test-host: loop-devices build/lab.done
 	$(PYTEST) $(THE_REST) $(addprefix --ignore=tests/,$(LABS))
 
 test-cluster test-san test-failover test-upgrade: test-%: build/lab.done
-	$(PYTEST) tests/$*
+	$(PYTEST) tests/e2e/$*
 
 test-backends: build/lab.done
-	$(PYTEST) tests/clouds
+	$(PYTEST) tests/unit/backends/clouds tests/e2e/clouds
 
 torture: build/lab.done
 	$(PYTEST) --capture=no tests/torture

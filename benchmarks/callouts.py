@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import results
-from tests.packaging.bare_master import NODE, running_controller
-from tests.packaging.bundles import PROJECT, Machine, build, call, clean_environment, options, succeed
+from tests.host.packaging.bare_master import NODE, running_controller
+from tests.host.packaging.bundles import PROJECT, Machine, build, call, clean_environment, options, succeed
 
 BASELINES = Path(__file__).with_name("baselines")
 OPTIONS = options("data")

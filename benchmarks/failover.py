@@ -13,7 +13,7 @@ from itertools import pairwise
 import click
 
 from benchmarks import results
-from tests.failover.scene import Scene, start_fast_lab
+from tests.e2e.failover.scene import Scene, start_fast_lab
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.kube import is_ready
 from tests.lab.waiting import wait_until

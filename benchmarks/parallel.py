@@ -22,8 +22,8 @@ from flexdriver.admin.standalone import Standalone
 from flexdriver.backends.base import NewVolume
 from flexdriver.control.attacher import Attacher
 from flexdriver.node.sweep import sweep
+from flexdriver.testing import make_backend, options
 from flexdriver.units import MIB
-from tests.backends.conformance import make_backend, options
 from tests.lab import tools
 
 MANY = 30

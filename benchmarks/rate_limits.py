@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks import results
 from flexdriver.controller import drift
-from tests.backends.conformance import options
-from tests.backends.crowds import BACKENDS, PER_HOST, crowd_of
+from flexdriver.testing import options
+from tests.unit.backends.crowds import BACKENDS, PER_HOST, crowd_of
 
 HOSTS = 500
 LIMITS = {

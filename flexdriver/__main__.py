@@ -2,20 +2,7 @@
 
 import sys
 
-OPERATOR_COMMANDS = (
-    "agent",
-    "config",
-    "controller",
-    "doctor",
-    "explain",
-    "failover",
-    "fence",
-    "selftest",
-    "snapshot",
-    "status",
-    "uninstall-check",
-    "volume",
-)
+from flexdriver._util.commands import OPERATOR_COMMANDS
 
 
 def main() -> None:

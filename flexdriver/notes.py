@@ -61,7 +61,7 @@ class VolumeNote(Struct, frozen=True, rename="camel", omit_defaults=True):
         return bool(self.holder or self.generation)
 
     def overlooks(self, generation: int) -> bool:
-        """Say whether a node that reports a mount of this generation got it after the note was written."""
+        """Say whether this note is too old to know of a mount of that generation, as after a restore."""
         return generation > self.generation or not (self.generation or self.holder)
 
 

@@ -74,7 +74,7 @@ def launcher_layer(cache: Path) -> Path:
 def add_flexdriver(site: Path, python: Interpreter) -> None:
     """Add the package, with its source for tracebacks, and the metadata that names its backends."""
     package = site / "flexdriver"
-    shutil.copytree(PROJECT / "flexdriver", package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(PROJECT / "flexdriver", package, ignore=shutil.ignore_patterns("__pycache__", "testing"))
     python.compile(package, keep_source=True)
 
     setup = configparser.ConfigParser(interpolation=None)

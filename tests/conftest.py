@@ -16,9 +16,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _HOST_FIXTURES = {"private_mounts", "loop_folder"}
-_HOST_FOLDERS = {
-    Path(__file__).with_name(name) for name in ("cluster", "failover", "packaging", "san", "upgrade")
-}
+_HOST_FOLDERS = {Path(__file__).with_name(name) for name in ("host", "e2e")}
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _libc = ctypes.CDLL(None, use_errno=True)
 

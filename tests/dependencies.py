@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[1]
-_FOR_DEVELOPERS = {"bench", "dev", "lab"}
+_FOR_DEVELOPERS = {"bench", "dev", "lab", "testing"}
 
 
 def declared():

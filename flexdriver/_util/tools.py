@@ -92,7 +92,7 @@ def run(
     accept: Container[int] = (0,),
     stdin: str = "",
 ) -> subprocess.CompletedProcess[str]:
-    """Run a program with its output captured. Secrets go in stdin, never in command."""
+    """Rule 9: run a program, and give up on it after timeout. Secrets go in stdin, never in command."""
     argv = [os.fspath(part) for part in command]
     try:
         process = subprocess.Popen(

@@ -123,7 +123,7 @@ def condition(conditions: tuple[Condition, ...], kind: str) -> Condition | None:
 
 
 def read_cluster(api: Api, check: bool = False) -> ClusterState:
-    """Read Kubernetes, and ask the controller about the storage. Its silence is part of the picture."""
+    """Read Kubernetes, and ask the controller about the storage. Its silence is part of the result."""
 
     unreadable: list[UnreadableError] = []
 

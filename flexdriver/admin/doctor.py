@@ -1,4 +1,4 @@
-"""What is wrong with a cluster, judged from a picture of it."""
+"""What is wrong with a cluster, judged from its state at one moment."""
 
 from collections.abc import Iterator
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from flexdriver import __version__
-from flexdriver.__main__ import OPERATOR_COMMANDS
+from flexdriver._util.commands import OPERATOR_COMMANDS
 from flexdriver.cli.callouts import call_out_command
 from flexdriver.errors import DriverError, describe
 from flexdriver.flex.callouts import ARGUMENTS

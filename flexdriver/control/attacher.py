@@ -44,6 +44,7 @@ class Attacher:
         self._queues: dict[str, HostQueue] = {}
 
     def attach(self, options: VolumeRef, node: str) -> Locator:
+        """Rule 1: give the volume to this node, unless any other host has it. Return its locator."""
         self.ports.check_acting()
         volume = self._find_for(options)
         host = self.host(node)
@@ -74,6 +75,7 @@ class Attacher:
         return self._take_from(pv, node, even_if_shared=True)
 
     def is_attached(self, name: str, node: str) -> bool:
+        """Rule 7: true may come from a recent list of all holders, but false takes a fresh read."""
         if (cached := self.holder_cache.holder_of(name)) and self.ports.node_of_host(cached) == node:
             return True
         try:
@@ -97,11 +99,13 @@ class Attacher:
         return self._queue(host).clean(host)
 
     def _remind(self, node: str) -> None:
+        """Send a list to a node whose volume was unmapped by someone else, so that it frees its writers."""
         with suppress(DriverError), self.ports.lock_host(node):  # The next map sends its own list.
             if host := self._own_host(node):
                 self._queue(host).announce(host)
 
     def _take_from(self, pv: str, node: str, *, even_if_shared: bool) -> bool:
+        """Rule 2: find the mapping from two names alone, as the PV and the Node may be gone."""
         self.ports.check_acting()
         try:
             volume = self.storage.find(pv)
@@ -113,7 +117,7 @@ class Attacher:
                     return False
                 if self._fence_if_held(volume, node):
                     return True
-        # Unmapped by hand, or by a call that was killed before its list: writers there are still stuck.
+        # If an admin or a killed call has unmapped it, the node's writers hang until it gets a list.
         if self.ports.may_have_leftovers(node, pv):
             self.ports.later(partial(self._remind, node))
         return False
@@ -202,6 +206,7 @@ class Attacher:
             return None
 
     def _map(self, volume: Volume, host: Host, resuming: bool) -> None:
+        """Rule 1: another master may map it at the same moment, so the holders are read again."""
         if not resuming and self.ports.note_of(volume).offered_to:
             self.ports.change_note(volume.name, _withdraw_offer)
         with self._queue(host).mapping(volume.name, host, resuming):
@@ -221,7 +226,7 @@ class Attacher:
             raise BusyError(f"{was.name} has become another machine, or has a new initiator; try again")
 
     def _unmap(self, volume: Volume, host: Host) -> list[Holder]:
-        """Return the holders that are left."""
+        """Rule 3: an unmap counts only once the storage no longer lists the host. Return who is left."""
         queue = self._queue(host)
         with queue.unmapping():
             holders = self._change("unmap", volume, host)
@@ -233,7 +238,7 @@ class Attacher:
         return holders
 
     def _change(self, change: Change, volume: Volume, host: Host) -> list[Holder]:
-        """Ask for a change, and return the holders as they are afterwards."""
+        """Rules 3 and 7: journal a change, ask for it, and return the holders as read afterwards."""
         request, node = Request(change, volume.name), host.node.name
         token = self.in_flight.begin(request, node)
         try:
@@ -281,7 +286,7 @@ class Attacher:
             return []
 
     def _see_off(self, storage: RecordedHolders, volume: Volume, host: Host) -> None:
-        """Stand in for the fence that the storage lacks."""
+        """Where the storage cannot fence: refuse new logins, then have the node let go, or be proven off."""
         node = host.node.name
         storage.revoke(volume, host)
         try:
@@ -293,7 +298,7 @@ class Attacher:
                     f"this storage cannot fence, and {node} has not let go of {volume.name} ({error}); "
                     f"once the machine is off, run `flexdriver fence {node} --confirm-off`"
                 ) from None
-        storage.refuse_namesake(volume, node)  # Last: the answer or the proof may be a newcomer's.
+        storage.refuse_namesake(volume, node)  # Last: a new machine of that name may have answered.
 
     def _mark(self, access: Access, volume: Volume, host: Host) -> Locator:
         """Tell the node whether it may format. A new volume is unused until it may have been mounted."""

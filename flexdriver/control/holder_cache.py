@@ -1,4 +1,4 @@
-"""A recent list of every volume's holders, which spares the storage a read per isattached."""
+"""A recent list of every volume's holders, which spares the storage a read for each is_attached."""
 
 import threading
 from collections.abc import Callable

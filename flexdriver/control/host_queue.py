@@ -49,7 +49,10 @@ class HostQueue:
 
     @contextmanager
     def mapping(self, volume: str, host: Host, resuming: bool = False) -> Iterator[None]:
-        """Enter once the node has cut off all that it does not hold, this volume included."""
+        """Rule 4: enter once the node has cut off all that it does not hold, this volume included.
+
+        resuming says that the volume is mapped already, by a call that was broken off.
+        """
         end = time.monotonic() + _PATIENCE
         with self._changed:
             while True:
@@ -92,7 +95,10 @@ class HostQueue:
             return self._join_round(host, end).listed
 
     def protect(self, locator: Locator, host: Host) -> None:
-        """Return once no list that was read before this disk's map can still cut it off."""
+        """Return once no list that was read before this disk's map is still on its way to the node.
+
+        Such a list lacks the disk, so the node would cut it off as soon as it is connected.
+        """
         with self._changed:
             self._outwait_round(time.monotonic() + _PATIENCE)
         if self._agents.pending_list_omits(self._node, locator):

@@ -21,9 +21,9 @@ class InFlight:
         self._clock = clock
         self._lock = threading.Lock()
         self._own: set[str] = set()
-        """Those that this process is still waiting for. The host's queue orders them."""
+        """The tokens of the requests that this process still waits for. HostQueue orders those."""
         self._ended: deque[str] = deque(maxlen=1000)
-        """A read that began before their end may still list them."""
+        """Tokens that have just ended. A read of the journal that began earlier may still list them."""
         self._settled_at: dict[str, float] = {}
         self._lost_maps: dict[str, str] = {}
         """The node, by volume. The journal may not show yet what this process has just lost."""
@@ -55,7 +55,7 @@ class InFlight:
                 self._lost_maps[request.volume] = node
 
     def check(self, change: Change, volume: str, node: str, *, is_done: bool = False) -> None:
-        """Raise if a late request could undo this change, or put a volume at a dirty address."""
+        """Rule 3: raise if a late request could undo this change, or put a volume at a dirty address."""
         if change == "map" and not is_done:
             self._check_maps_elsewhere(Request("map", volume), node)
         for request, left in self.unsettled(node):

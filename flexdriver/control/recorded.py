@@ -95,7 +95,7 @@ class RecordedHolders:
         node = host.node.name
 
         def free(note: VolumeNote) -> VolumeNote:
-            # Past what the node last reported, which stays in its record for as long as it is dead.
+            # Above the node's last report: a dead node's stays, and would else count as a holder for ever.
             generation = max(note.generation, self._ports.mounted_on(volume.name).get(node, 0)) + 1
             freed = replace(note, holder="", machine=(), releasing=False) if note.holder == node else note
             return replace(freed, generation=generation)

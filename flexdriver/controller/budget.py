@@ -1,4 +1,4 @@
-"""Rule 12: repairs that nobody ordered stop when they would touch more than a few nodes."""
+"""Repairs that nobody ordered stop when they would touch more than a few nodes."""
 
 import threading
 from collections.abc import Callable, Set
@@ -18,7 +18,7 @@ class Budget:
         self._approved: dict[str, float] = {}
 
     def allows(self, nodes: Set[str]) -> bool:
-        """Say whether all of these may be repaired now, and count them if so."""
+        """Rule 12: say whether all of these may be repaired now, and count them if so."""
         with self._lock:
             now = self._clock()
             self._touched, self._refused, self._approved = (

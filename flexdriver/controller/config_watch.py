@@ -1,4 +1,4 @@
-"""Follows the controller's config file, and says why a new one is not taken up."""
+"""Follows the controller's config file. One that would orphan attached volumes is not taken up."""
 
 import logging
 import time
@@ -35,7 +35,7 @@ class ConfigWatch:
         self._refused: tuple[Config, float, list[str]] | None = None
 
     def restore_names(self) -> None:
-        """Call once, when the view of the cluster is complete and before anything is served."""
+        """Call once, when the cache is complete and before anything is served."""
         config, self._renamed = with_recorded_names(self._started_on, self._runtime.cache)
         if self._renamed:
             self._runtime.open_backends(config)
@@ -77,7 +77,7 @@ class ConfigWatch:
 
 
 def objections(runtime: Runtime, new: Config) -> list[str]:
-    """Say what speaks against replacing the running config. The storage is asked, but not changed."""
+    """Rule 12: say what speaks against replacing the running config. The storage is only read."""
     by_driver = {backend.driver: backend for backend in new.all_backends()}
     found = (
         _objection(runtime, old, new, by_driver.get(old.driver)) for old in runtime.config.all_backends()
@@ -144,7 +144,7 @@ def _attached(cache: Cache, driver: str) -> set[str]:
 
 
 def _names_in_use(cache: Cache) -> set[str]:
-    """Return the backends under whose names host claims, requests in flight or notes are kept."""
+    """Return the backends under whose names hosts, requests in flight or notes are kept."""
     claimed = {name for record in cache.records.values() for name in record.spec.hosts}
     return claimed | {backend for backend, _ in _noted(cache)}
 

@@ -191,6 +191,10 @@ class ClusterPorts(VolumeRecords, Ports):
         return sealing.seal(chap, key)
 
     def _send_list(self, node: str, read: Callable[[], list[Locator]]) -> str:
+        """Read what the node holds, write it into its record, and return the list's token.
+
+        If another master has sent a list meanwhile, ours may be the older one, and is not sent.
+        """
         before = self._record(node)
         locators = read()
         sent = HeldList(os.urandom(8).hex(), tuple(map(str, locators)))
@@ -208,7 +212,10 @@ class ClusterPorts(VolumeRecords, Ports):
         raise BusyError(f"another controller is sending lists to {node}; try again")
 
     def _spent(self, record: NodeRecord, listed: set[str]) -> dict[str, set[str]]:
-        """Return the keys of what was handed over, where both the storage and Kubernetes call it over."""
+        """Return the locators and logins that the node's record can drop.
+
+        One is kept while the storage lists its disk, or while Kubernetes has its PV attached to the node.
+        """
         handed = record.spec.locators.get(self.backend, {})
         disks = {pv: Locator.parse(text).disk for pv, text in handed.items()}
         attached = _attachments(self._cache.nodes.get(record.name))

@@ -1,4 +1,4 @@
-"""The shape of the controller's reconciling loops."""
+"""The base of the controller's loops that work off a queue of keys."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable

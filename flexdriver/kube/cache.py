@@ -1,4 +1,4 @@
-"""The controller's picture of the cluster."""
+"""The controller's informers and their indexes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A copy of some objects that a watch keeps current."""
+"""An informer: a copy of some objects that a watch keeps current."""
 
 import logging
 import threading
@@ -120,6 +120,7 @@ class Informer(Generic[T]):
         return version
 
     def _pass_over(self, error: UnreadableError) -> None:
+        """Rule 14: an object that cannot be read is noted, and the watch goes on."""
         with self._changed:
             if error.key not in self.unreadable:
                 log.warning("%s", describe(error))
@@ -159,7 +160,7 @@ def _tell(listener: Callable[[T | None, T | None], None], old: T | None, new: T 
 
 
 class Index(Generic[T]):
-    """A mirror's objects by some other term than their key, such as pods by node."""
+    """An informer's objects by some other term than their key, such as pods by node."""
 
     def __init__(self, terms: Callable[[T], Iterable[str]]) -> None:
         self._terms = terms

@@ -57,6 +57,7 @@ def stage(file: StateFile, state: VolumeState, device: Path, path: Path, spec: M
 
 
 def _prepare(file: StateFile, state: VolumeState, device: Path, path: Path, spec: MountSpec) -> VolumeState:
+    """Check or format the device. Rule 8: mkfs is noted first, so that a repeat may start it again."""
     probe.wait_until_free(device)
     if not wants_read_only(spec):
         probe.require_writable(device)

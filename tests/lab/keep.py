@@ -12,7 +12,7 @@ lab_option = click.option("--lab", envvar="LAB", required=True, help="The folder
 
 @click.group()
 def main():
-    """With LAB set to a kept lab's folder, tests/cluster/ uses that lab and starts none."""
+    """With LAB set to a kept lab's folder, tests/e2e/cluster/ uses that lab and starts none."""
 
 
 @main.command()

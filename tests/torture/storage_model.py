@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from flexdriver.backends.base import Holder, Host, Volume
 from flexdriver.errors import AbsentError, BusyError, RefusedError, UnreachableError
-from tests.control.model import Array, ArrayBackend
+from tests.unit.control.model import Array, ArrayBackend
 
 INSTALLATION = "prod"
 LARGEST = 8 * 2**30

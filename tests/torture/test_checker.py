@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.failover.recording import _FACTOR, _MODULUS, Record, faults
+from tests.e2e.failover.recording import _FACTOR, _MODULUS, Record, faults
 
 
 def record(number, writer):

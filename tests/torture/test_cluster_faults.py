@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import requests
 
-from tests.failover.scene import Scene, start_fast_lab
+from tests.e2e.failover.scene import Scene, start_fast_lab
 from tests.lab import installation
 from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 from tests.lab.kube import ApiError, is_ready

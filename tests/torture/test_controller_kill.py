@@ -15,7 +15,7 @@ from flexdriver.errors import RefusedError
 from flexdriver.flex import callouts
 from flexdriver.locator import Chap
 from flexdriver.notes import VolumeNote
-from tests.node.machine import NODE, machine
+from tests.host.node.machine import NODE, machine
 from tests.torture.test_node_kill import dies_at
 from tests.torture.world import SETTLE_TIME, Controller, Crash, World
 

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.packaging.bundles import Machine, bundle_of, call, clean_environment, run, succeed, tree
+from tests.host.packaging.bundles import Machine, bundle_of, call, clean_environment, run, succeed, tree
 
 pytestmark = pytest.mark.host
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.packaging.sockets import compile_launcher, exchange
+from tests.host.packaging.sockets import compile_launcher, exchange
 
 pytestmark = pytest.mark.host
 

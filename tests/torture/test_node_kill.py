@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from flexdriver.node import sweep
 from flexdriver.node.state import StateFile
-from tests.node.machine import SIZES, machine, sh, write_durably
+from tests.host.node.machine import SIZES, machine, sh, write_durably
 
 __all__ = ["machine"]
 

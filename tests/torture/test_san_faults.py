@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from tests.failover.recording import NetworkRecorder
+from tests.e2e.failover.recording import NetworkRecorder
+from tests.e2e.san.san_cluster import SanCluster
+from tests.e2e.san.scenario import stop_daemon
 from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import wait_until
-from tests.san.san_cluster import SanCluster
-from tests.san.scenario import stop_daemon
 from tests.standins import server
 from tests.torture.faults import PATIENCE, Faults, long_run
 

@@ -1,4 +1,4 @@
-"""The base of the array backends whose API can neither look a volume up by name nor rename it."""
+"""What the backends for SAN arrays share. Here: a base for APIs that can neither look up nor rename."""
 
 from abc import abstractmethod
 from typing import ClassVar

@@ -71,7 +71,7 @@ class Names:
         return self.label(name)
 
     def parse(self, label: str, count: int = 1, kind: str = "u") -> tuple[str, ...]:
-        """Return the names that label() was given, or none if the label is not this installation's."""
+        """Rule 10: return the names that label() was given, or none for another installation's label."""
         match = re.fullmatch(re.escape(f"{kind}_{self._context.installation}") + f"_({_NAME})" * count, label)
         return match.groups() if match else ()
 

@@ -1,4 +1,4 @@
-"""Makes an EBS volume exactly once, however often it is asked for and wherever that is interrupted."""
+"""Makes an EBS volume or snapshot exactly once, however often it is asked for or interrupted."""
 
 from flexdriver._util.deadline import attempts
 from flexdriver._util.names import digest

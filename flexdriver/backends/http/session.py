@@ -60,7 +60,7 @@ class _Adapter(HTTPAdapter):
 
 
 class _DeadlineReader(io.RawIOBase):
-    """Spends a socket's timeout once. By itself it starts anew with each byte of a slow drip."""
+    """Rule 9: spends a socket's timeout once. By itself it starts anew with each byte of a slow drip."""
 
     def __init__(self, raw: io.RawIOBase, sock: socket.socket) -> None:
         self._raw = raw

@@ -1,8 +1,4 @@
-"""Reads of Storage Virtualize's volumes and their mappings.
-
-A list of over 2,000 objects can restart the array's REST service. So a list is asked for whole only if it
-is known to be short, or if its parts would take too long to read.
-"""
+"""Storage Virtualize's volumes, their mappings and their snapshots."""
 
 import re
 from collections.abc import Callable, Iterator

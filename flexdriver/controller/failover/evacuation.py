@@ -1,4 +1,4 @@
-"""What is done for a node whose Lease is overdue."""
+"""Decides which volumes leave a node whose Lease is overdue, and says why the others stay."""
 
 from collections.abc import Sequence
 

@@ -62,7 +62,7 @@ class Failover:
         self._stepped = self.monitor.clock()
 
     def why_not_working(self) -> str:
-        """Say why this controller could not fail a node over, whatever the holds."""
+        """Say why this controller could not fail a node over, whatever the vetoes."""
         if self.monitor.clock() - self._stepped > _STALLED_AFTER:
             return f"failover has not judged the nodes for over {_STALLED_AFTER} s"
         prober = self.prober

@@ -1,4 +1,4 @@
-"""What failover knows at this moment, shared by its jobs."""
+"""Watches every node's signs of life, and shares the verdicts among failover's jobs."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Set

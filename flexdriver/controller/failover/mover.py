@@ -42,7 +42,7 @@ class Order(Struct, frozen=True):
     renew_time: str | None
     """Of the node's Lease, when it was judged."""
     by_operator: bool = False
-    """Then no hold applies."""
+    """Then no veto applies."""
 
     @property
     def node(self) -> Node:
@@ -50,7 +50,7 @@ class Order(Struct, frozen=True):
 
 
 def why_not_hand_back(order: Order, monitor: NodeMonitor) -> str:
-    """A fence can take minutes. Say what now speaks against force-deleting pods and releasing volumes."""
+    """Rule 13: a fence can take minutes. Say what now speaks against deleting pods and releasing."""
     if order.by_operator:
         return ""
     if monitor.has_renewed(order.node.name, order.renew_time):
@@ -59,7 +59,7 @@ def why_not_hand_back(order: Order, monitor: NodeMonitor) -> str:
 
 
 def why_not_power_off(order: Order, host: Host, monitor: NodeMonitor) -> str:
-    """That ends every pod on the machine: it takes both witnesses, now, and nobody's objection."""
+    """Rule 13: a power cut ends every pod there, so it takes both witnesses, now, and no objection."""
     name = order.node.name
     if order.state != "dead":
         return "it is not known to be dead"
@@ -144,7 +144,7 @@ class Mover:
             self._events.warning(node, "Quarantined", f"{why}; it gets no new pods until it is clean")
 
     def mark(self, node: Node) -> int | None:
-        """Return what `undisturbed` needs, or None while a move is under way."""
+        """Return how many orders the node has had, for `undisturbed`; or None while a move is under way."""
         work = self._work(node)
         with work.taint:
             return None if work.moving else work.orders
@@ -195,6 +195,7 @@ class Mover:
     def _try_fence(
         self, order: Order, move: Move, failures: dict[Use, str], mine: list[Use], use: Use
     ) -> None:
+        """Rule 14: whatever one volume's fence raises is recorded for that volume, and goes no further."""
         attacher, work = self._runtime.attachers[use.driver], self._work(order.node)
         try:
             result = "fenced" if self._fence(order, attacher, use) else "already"

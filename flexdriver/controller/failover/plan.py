@@ -1,4 +1,4 @@
-"""Which of a node's pods may move, and with which volumes? Pure functions of a Situation."""
+"""Which of a node's pods may move, and with which volumes? Pure functions of a NodeView."""
 
 from collections.abc import Iterable, Iterator, Set
 from datetime import datetime, timedelta
@@ -146,7 +146,10 @@ def _on_storage(uses: Iterable[Use], view: NodeView) -> set[tuple[str, str]]:
 
 
 def _is_abandoned(move: Move, view: NodeView) -> bool:
-    """While the Node is still Ready, an evicted pod's successor may land on it too, and never start."""
+    """Say whether every pod of a move is evicted, or is a successor that kubelet never saw.
+
+    While the Node is still Ready, the scheduler may put an evicted pod's successor on it.
+    """
     others = [pod for pod in move.pods if pod.metadata.uid not in view.evicted]
     in_use = any(use.attachment in view.node.status.volumes_in_use for use in move.volumes)
     return not others or (in_use and all(map(_is_unknown_to_kubelet, others)))
@@ -225,7 +228,10 @@ def _tolerates_quarantine(pod: Pod) -> bool:
 
 
 def _is_successor(pod: Pod, now: datetime) -> bool:
-    """One that the taint cannot keep away would be deleted over and over while the dead mount goes."""
+    """Say whether a pod is a new one that has come here in spite of the quarantine taint.
+
+    Deleting it would only bring the next, over and over, until the dead mount has gone.
+    """
     created = pod.metadata.creation_timestamp
     young = created is not None and now - created < _YOUNG
     return pod.status.phase == "Pending" and young and _tolerates_quarantine(pod)

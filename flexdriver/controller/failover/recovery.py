@@ -44,7 +44,10 @@ class Recovery:
             self._monitor.troubles[name] = trouble
 
     def _restart_pods(self, name: str, trouble: Trouble) -> NodeView | None:
-        """Return the node's situation if nothing but a list stands between it and the lift."""
+        """Delete the pods whose mounts are dead.
+
+        Return the node's view if it is in quarantine and no such pod is left, so that the taint may go.
+        """
         monitor = self._monitor
         if (view := monitor.fresh_view(name, pass_over=True)) is None:
             return None
@@ -92,7 +95,7 @@ class Recovery:
             raise BusyError("failover is paused; `flexdriver failover resume` ends that")
         if (record := self._runtime.api.get(NodeRecord, name)) is None:
             return
-        # A restored record may have lost its claims and lists. The agent's report is new.
+        # A restored record may have lost its hosts and lists. The agent's report is new.
         used = {*record.spec.hosts, *record.spec.lists, *record.status.volumes}
         answered, errors = False, {}
         for attacher in self._runtime.attachers.values():

@@ -1,4 +1,4 @@
-"""Is this node dead? May anything move? Pure functions of what the witnesses have seen."""
+"""Is this node dead? May anything move? Judged from what the witnesses have seen, on this machine's clock."""
 
 import threading
 import time

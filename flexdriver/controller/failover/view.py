@@ -1,4 +1,4 @@
-"""A snapshot of one node, with its pods and volumes, for the decisions to work on."""
+"""One node at one moment, with its pods and volumes, for the decisions to work on."""
 
 from collections.abc import Collection, Iterable
 

@@ -140,7 +140,7 @@ class Agent:
             self._published = attempt
 
     def _status(self, record: NodeRecord) -> NodeRecordStatus:
-        # Before the survey, so that an answer never comes without the mounts that its list killed.
+        # Before the volumes, so that an answer never comes without the mounts that its list killed.
         answers = self._lists.answers(record)
         complaint = self._config.complaint
         findings = [Finding("error", "config", complaint, "correct it")] if complaint else []

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def is_empty(device: Path, fs_type: str, locator: Locator, *, unused: bool, unfinished: bool) -> bool:
-    """Return True if the device is proven empty and False if it holds fs_type. Refuse anything else.
+    """Rule 6: return True if the device is proven empty and False if it holds fs_type. Refuse the rest.
 
     unused says that no mount of it has been seen, and unfinished that this node's mkfs did not end.
     """

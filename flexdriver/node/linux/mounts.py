@@ -69,7 +69,7 @@ def flush(path: Path) -> None:
 
 
 def unmount(path: Path) -> None:
-    """Remove every mount that is stacked at path."""
+    """Rule 10: remove every mount that is stacked at path. The folder, and whatever is in it, stays."""
     while mounted := mount_at(path):
         _unmount(mounted)
 
@@ -137,6 +137,7 @@ def _make_folder(path: Path) -> None:
 
 
 def _observe(path: Path, device: int, *, read_only: bool) -> Mount:
+    """Rule 7: mount's exit code is not taken for proof."""
     mounted = mount_at(path)
     if not mounted or mounted.device != device:
         raise DriverError(f"mount reported success, but the mount table does not show the volume at {path}")

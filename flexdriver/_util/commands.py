@@ -1,0 +1,16 @@
+"""The operator's commands. Any other first argument is taken for a call-out."""
+
+OPERATOR_COMMANDS = (
+    "agent",
+    "config",
+    "controller",
+    "doctor",
+    "explain",
+    "failover",
+    "fence",
+    "selftest",
+    "snapshot",
+    "status",
+    "uninstall-check",
+    "volume",
+)

@@ -1,0 +1,3 @@
+from tests.host.node.machine import machine
+
+__all__ = ["machine"]

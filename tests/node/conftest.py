@@ -1,3 +1,0 @@
-from tests.node.machine import machine
-
-__all__ = ["machine"]

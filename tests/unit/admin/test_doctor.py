@@ -1,0 +1,39 @@
+import msgspec
+
+from flexdriver.admin.cluster_state import ClusterState, read_cluster
+from flexdriver.admin.doctor import cluster_findings
+from flexdriver.kube.objects import Event, PersistentVolume, PersistentVolumeClaim
+from tests.torture.api_model import ModelApi, Store
+from tests.unit.controller.failover.objects import DRIVER
+
+SPEC = {"flexVolume": {"driver": DRIVER}, "claimRef": {"namespace": "ns", "name": "db"}}
+PVS = {"db": msgspec.convert({"metadata": {"name": "db", "uid": "1"}, "spec": SPEC}, PersistentVolume)}
+
+
+def warnings(**cluster):
+    findings = cluster_findings(ClusterState(pvs=PVS, **cluster))
+    return {each.subject: each.message for each in findings if each.level == "warning"}
+
+
+def test_a_growth_that_is_owed_is_named_with_its_cause():
+    owed = {"type": "ControllerResizeError", "status": "True", "message": "the pool is full"}
+    claim = {"metadata": {"namespace": "ns", "name": "db"}, "spec": {"volumeName": "db"}}
+    claim = msgspec.convert({**claim, "status": {"conditions": [owed]}}, PersistentVolumeClaim)
+    assert warnings(claims={"ns/db": claim}) == {"claim ns/db": "the pool is full"}
+
+
+def test_so_is_a_deletion_that_was_refused():
+    event = {"metadata": {"name": "e"}, "involvedObject": {"uid": "1"}, "reason": "VolumeFailedDelete"}
+    event = msgspec.convert({**event, "message": "another PV names it"}, Event)
+    assert warnings() == {}
+    assert warnings(warnings=[event]) == {"PV db": "is not deleted: another PV names it"}
+
+
+def test_an_object_that_cannot_be_read_is_a_finding_and_hides_no_other(monkeypatch):
+    monkeypatch.setattr("flexdriver.admin.cluster_state.run_in_controller", lambda *_: None)
+    api = ModelApi(Store(), lambda _, carry_out: carry_out(), None)
+    api.store.create("pods", "ns/odd", {"spec": {"nodeName": 7}})
+    api.store.create("pods", "ns/db", {"spec": {}})
+    cluster = read_cluster(api)
+    assert list(cluster.pods) == ["ns/db"]
+    assert any("cannot read the Pod ns/odd" in each.message for each in cluster_findings(cluster))

@@ -1,0 +1,487 @@
+"""Cinder's volumes, snapshots and login."""
+
+import base64
+import logging
+import math
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from flexdriver.backends.base import NewVolume
+from flexdriver.backends.cinder import CinderBackend
+from flexdriver.backends.cinder.api import INSTALLATION, NAME
+from flexdriver.backends.cloud import ZONE_LABEL
+from flexdriver.errors import (
+    AbsentError,
+    BusyError,
+    DriverError,
+    InputError,
+    RefusedError,
+    ThrottledError,
+    UnreachableError,
+)
+from flexdriver.testing import Conformance, Rig, options
+from flexdriver.units import GIB
+from tests.standins.cinder import fault
+from tests.standins.openstack import PASSWORD, PROJECT, SECRET, OpenStack
+from tests.standins.server import drop_after, drop_before, echo, html, status, truncate
+from tests.unit.backends.clouds.cinder_rig import BRIEFLY, CinderRig, hurry, outage
+from tests.unit.backends.clouds.public_clouds import failing, unlisted
+
+TAGS = {"flexdriver:installation": "one", "flexdriver:name": "pv-a"}
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    hurry(monkeypatch)
+    with OpenStack() as cloud:
+        yield CinderRig(cloud, tmp_path)
+
+
+def is_create(request):
+    return request.method == "POST" and request.path.endswith("/volumes")
+
+
+class TestConformance(Conformance):
+    @pytest.fixture(
+        params=[{}, {"attach": "iscsi"}, {"attach": "iscsi", "detach_fences": True}],
+        ids=["nova", "iscsi", "iscsi-fencing"],
+    )
+    def rig(self, lab, request):
+        cinder = lab.cinder
+
+        def crowd(count):
+            cinder.page_size = 1000
+            for installation in ["one", "two"] * count:
+                name = f"more-{len(cinder.volumes)}"
+                volume = cinder.add(name, metadata={INSTALLATION: installation, NAME: name})
+                cinder.set_status(cinder.reserve(volume["id"], lab.server_b.id), "attached")
+
+        def unreadable(volume):
+            lab.cloud.fail(status(500), when=f"GET /volume/v3/{PROJECT}/volumes/{volume.id}", times=math.inf)
+
+        def copied(volume):
+            cinder.add(
+                "copy", metadata=dict(cinder.volumes[volume.id]["metadata"]), created_at="2001-01-01T00:00:00"
+            )
+
+        return Rig(
+            lambda installation: lab.open(installation, **request.param),
+            lab.a,
+            lab.b,
+            outage=lambda: outage(lab.cloud),
+            foreign=lambda: lab.cinder.add("legacy")["name"],
+            clutter=lambda: cinder.clutter(lab.server_a.id),
+            spoilers=[
+                lambda volume: cinder.volumes[volume.id].update(status="error_extending"),
+                lambda volume: cinder.volumes[volume.id].update(size=None),
+                copied,
+                unreadable,
+            ],
+            gaps=[
+                lambda volume: unlisted(cinder, *(each["id"] for each in cinder.attachments_of(volume.id))),
+                lambda _: failing(
+                    lab.cloud, status(404, fault(404, "marker").body), lambda asked: "marker" in asked.query
+                ),
+            ],
+            crowd=crowd,
+            traffic=lab.cloud.traffic,
+        )
+
+
+# Logging in
+
+
+def test_an_expired_token_is_renewed_once_for_all_threads(lab):
+    volume = lab.create()
+    lab.cloud.forget_logins()
+    with ThreadPoolExecutor(6) as threads:
+        assert set(threads.map(lambda _: lab.backend.find("pv-a").id, range(6))) == {volume.id}
+    assert lab.cloud.count("/auth/tokens") == 2
+
+
+def test_expired_credentials_back_off_and_new_ones_need_no_restart(lab):
+    volume = lab.create()
+    lab.cloud.secret = "a-newer-secret"
+    lab.cloud.forget_logins()
+    for _ in range(3):
+        with pytest.raises(RefusedError, match=r"wrong, incomplete or expired.*clouds\.yaml"):
+            lab.backend.find("pv-a")
+    assert lab.cloud.count("/auth/tokens") == 2
+    lab.file.write_text(lab.cloud.clouds_yaml())
+    assert lab.backend.find("pv-a") == volume
+
+
+def test_a_password_login_from_a_mounted_secret(lab, tmp_path):
+    (tmp_path / "secret").mkdir()
+    (tmp_path / "secret/clouds.yaml").write_text(
+        f"""
+        clouds:
+          other: {{auth: {{}}}}
+          prod:
+            region_name: one
+            identity_api_version: 3
+            auth:
+              auth_url: {lab.cloud.url}/identity/v3/
+              username: driver
+              password: {PASSWORD}  # YAML would take it for an octal number.
+              project_name: kubernetes
+              domain_name: Default
+        """
+    )
+    lab.cloud.regions = ["one", "two"]
+    assert lab.open(credentials_file=str(tmp_path / "secret"), cloud="prod").volumes() == []
+    with pytest.raises(InputError, match=r"backends\.store\.cloud must name .*other, prod"):
+        lab.open(credentials_file=str(tmp_path / "secret")).volumes()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("clouds:\n  a:\n    auth: {password: 'hunter-22\n", "not valid YAML near line"),
+        ("[Global]", "no `clouds:` section"),
+        ("clouds: {a: {auth: hunter-22}}", r"clouds\.a\.auth: Expected `object`"),
+        ("clouds: {a: {auth: {password: hunter-22}}}", "auth_url must be like"),
+        ("clouds: {a: {auth: {auth_url: 'http://u:hunter-22@127.0.0.1'}}}", "auth_url must be like"),
+        ("clouds: {a: {auth: {auth_url: 'http://127.0.0.1:1'}}}", "neither application_credential_secret"),
+        ("clouds: {a: {auth: {}, auth_type: v3oidc}}", "auth_type must be one of"),
+        pytest.param("#" * 2**21, "larger than the limit", id="huge"),
+    ],
+)
+def test_a_bad_clouds_yaml_is_explained_and_not_quoted(lab, text, message):
+    lab.file.write_text(text)
+    with pytest.raises(InputError, match=message) as failure:
+        lab.backend.volumes()
+    assert "hunter-22" not in "".join(traceback.format_exception(failure.value))
+
+
+def test_the_region_must_be_clear(lab):
+    lab.cloud.regions = ["one", "two"]
+    with pytest.raises(InputError, match="set region_name"):
+        lab.backend.volumes()
+    lab.file.write_text(lab.cloud.clouds_yaml(region_name="three"))
+    with pytest.raises(RefusedError, match="no endpoint for Cinder; check region_name"):
+        lab.backend.volumes()
+
+
+def test_a_cloud_without_nova_suggests_iscsi(lab):
+    del lab.cloud.services["compute"]
+    with pytest.raises(RefusedError, match='attach = "iscsi"'):
+        lab.backend.check()
+    assert lab.open(attach="iscsi", detach_fences=True).check() == []
+
+
+def test_tls_trusts_only_the_named_issuer(tmp_path):
+    with OpenStack(tls=tmp_path / "tls") as cloud:
+        lab = CinderRig(cloud, tmp_path)
+        with pytest.raises(UnreachableError, match="set ca_file"):
+            lab.backend.volumes()
+        assert lab.open(ca_file=str(cloud.ca_file)).volumes() == []
+        lab.file.write_text(cloud.clouds_yaml(cacert=str(cloud.ca_file)))
+        assert lab.backend.volumes() == []
+
+
+def test_the_vendors_library_is_needed_only_to_log_in(lab, monkeypatch):
+    script = "import sys, flexdriver.backends.cinder as _; "
+    script += "sys.exit(any(name in sys.modules for name in ('keystoneauth1', 'openstack')))"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+    monkeypatch.setitem(sys.modules, "keystoneauth1", None)
+    with pytest.raises(InputError, match=r"pip install 'flexdriver\[openstack\]'"):
+        lab.open().volumes()
+
+
+@pytest.mark.parametrize("attach", ["nova", "iscsi"])
+def test_no_secret_shows_whichever_request_fails(lab, attach, caplog):
+    caplog.set_level(logging.INFO)
+    said, secrets = [], {SECRET, base64.b64encode(SECRET.encode()).decode()}
+    lab.cinder.connection = {"auth_password": "chap-secret-1234"}
+
+    def life(name):
+        attacher = lab.attacher(attach=attach, detach_fences=True)
+        volume = attacher.backend.create(NewVolume(name, GIB))
+        said.append(repr(attacher.attach(options(name), "node-a")))
+        attacher.detach(name, "node-a")
+        attacher.backend.delete(volume)
+
+    life("pv")
+    for number in range(len(lab.cloud.requests)):
+        lab.cloud.fail(echo(), skip=number)
+        try:
+            life(f"pv-{number}")
+        except DriverError as error:
+            said += traceback.format_exception(error)
+        lab.cloud.heal()
+        for table in lab.cinder.volumes, lab.cinder.attachments, lab.server_a.disks, lab.cloud.work:
+            table.clear()
+    text = "".join(said) + caplog.text
+    assert "HTTP 500" in text
+    assert [each for each in {*secrets, *lab.cloud.tokens, "chap-secret-1234"} if each in text] == []
+
+
+# Reads
+
+
+def test_lists_are_read_to_their_last_page(lab):
+    names = {lab.attached(f"pv-{number}")[0].name for number in range(7)}
+    assert {each.name for each in lab.backend.volumes()} == names
+    assert set(lab.backend.held_by(lab.backend.host(lab.a))) == names
+
+
+def test_a_list_that_lags_loses_no_volume_that_was_seen(lab):
+    volume, host = lab.attached()
+    with unlisted(lab.cinder, volume.id):
+        assert lab.backend.find("pv-a") == volume
+        assert lab.backend.all_holders()["pv-a"]
+        assert list(lab.open().held_by(host)) == ["pv-a"]
+    del lab.cinder.volumes[volume.id]
+    assert lab.backend.volumes() == []
+
+
+def test_a_page_whose_marker_was_deleted_is_no_short_list(lab):
+    for number in range(4):
+        lab.create(f"pv-{number}")
+    lab.cloud.fail(status(404, fault(404, "marker").body), when=lambda request: "marker" in request.query)
+    with pytest.raises(BusyError, match="changed while it was read"):
+        lab.backend.volumes()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        status(200, {}),
+        status(200, fault(500, "database").body),
+        status(404, b"no route"),
+        html(404),
+        truncate(),
+    ],
+    ids=["empty", "failure-in-200", "proxy-404", "html", "cut"],
+)
+def test_a_bad_answer_is_never_deleted_or_detached(lab, spoil):
+    volume, host = lab.attached()
+    backend = lab.backend
+    for when, call in [
+        ("/volumes/detail", lambda: backend.find("pv-a")),
+        ("/attachments/", lambda: backend.holders(volume)),
+        (f"/volumes/{volume.id}", lambda: backend.holders(volume)),
+        (f"/volumes/{volume.id}", lambda: backend.unmap(volume, host)),
+        (f"/volumes/{volume.id}", lambda: backend.delete(volume)),
+        ("/servers/", lambda: backend.unmap(volume, host)),
+        ("/servers/", lambda: backend.is_off(host)),
+    ]:
+        lab.cloud.fail(spoil, when=when, times=math.inf)
+        with pytest.raises(UnreachableError):
+            call()
+        lab.cloud.heal()
+    assert lab.server_a.disks == [volume.id]
+
+
+def test_throttling_is_waited_out_or_named(lab):
+    lab.cloud.fail(status(429), when=is_create, times=2)
+    lab.create()
+    assert len(lab.cinder.volumes) == 1
+    lab.cloud.fail(status(429), times=math.inf)
+    with pytest.raises(ThrottledError, match="rate limit"):
+        lab.backend.find("pv-a")
+
+
+def test_names_that_differ_in_case_are_different_volumes(lab):
+    assert lab.create("Data").id != lab.create("data").id
+    assert lab.open("ONE").volumes() == []
+
+
+# Making one volume, and only one
+
+
+def test_a_create_whose_answer_is_lost_makes_no_twin(lab):
+    lab.cloud.fail(drop_after(), when=is_create)
+    with pytest.raises(UnreachableError):
+        lab.create()
+    assert [lab.open().create(NewVolume("pv-a", GIB)).id] == list(lab.cinder.volumes)
+
+
+def test_a_list_that_lags_a_create_makes_no_twin(lab):
+    lab.cloud.fail(drop_after(), when=is_create)
+    with pytest.raises(UnreachableError):
+        lab.create()
+    lab.cloud.fail(status(200, {"volumes": []}), when="/volumes/detail", times=3)
+    assert [lab.create().id] == list(lab.cinder.volumes)
+    assert sum(map(is_create, lab.cloud.requests)) == 1
+
+
+def test_a_create_that_never_arrived_is_sent_again(lab, monkeypatch):
+    lab.cloud.fail(drop_before(), when=is_create)
+    monkeypatch.setattr(CinderBackend, "settle_time", 0.1)
+    lab.backend = lab.open()
+    with pytest.raises(UnreachableError):
+        lab.create()
+    assert [lab.create().id] == list(lab.cinder.volumes)
+
+
+def test_creates_at_once_make_one_volume(lab):
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(lambda _: lab.create().id, range(4)))) == 1
+    assert sum(map(is_create, lab.cloud.requests)) == 1
+
+
+def test_a_twin_that_lands_late_is_never_used_and_goes_with_the_volume(lab):
+    volume = lab.create()
+    lab.cinder.add("pv-a", metadata=dict(TAGS))
+    assert lab.backend.volumes() == [lab.backend.find("pv-a")] == [volume]
+    lab.backend.delete(volume)
+    assert lab.cinder.volumes == {}
+
+
+def test_a_restored_backup_is_not_taken_for_a_twin(lab):
+    volume = lab.create()
+    restored = lab.cinder.add("pv-a", metadata=dict(TAGS), created_at="2999-01-01T00:00:00.000000")
+    for call in lab.create, lambda: lab.backend.delete(volume), lambda: lab.backend.find("pv-a"):
+        with pytest.raises(RefusedError, match=f"{volume.id} and {restored['id']} both carry"):
+            call()
+    assert len(lab.cinder.volumes) == 2
+
+
+def test_a_create_that_fails_in_the_background_says_why_and_leaves_nothing(lab):
+    lab.cinder.next_failure = "schedule allocate volume:Could not find any available weighted backend."
+    with pytest.raises(RefusedError, match=r"weighted backend.*free space"):
+        lab.create()
+    assert lab.cinder.volumes == {}
+
+
+def test_an_old_volume_in_error_is_not_deleted_by_create(lab):
+    volume = lab.create()
+    lab.cinder.volumes[volume.id]["status"] = "error"
+    with pytest.raises(RefusedError, match="exists with the status error"):
+        lab.create()
+    assert list(lab.cinder.volumes) == [volume.id]
+    assert [(each.level, each.subject) for each in lab.backend.check()] == [("error", "volume pv-a")]
+
+
+def test_a_slow_create_is_resumed(lab):
+    lab.cloud.paused = True
+    with pytest.raises(BusyError, match="still creating"):
+        lab.open(**BRIEFLY).create(NewVolume("pv-a", GIB))
+    lab.cloud.paused = False
+    assert [lab.create().id] == list(lab.cinder.volumes)
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        (NewVolume("pv-a", 20_000 * GIB), "quota is used up"),
+        (NewVolume("pv-a", GIB, {"type": "gold"}), "type with name gold"),
+        (NewVolume("pv-a", GIB, {"availability": "moon"}), "'moon' is invalid"),
+        (NewVolume("pv-a", GIB, {"iops": "9"}), "unknown parameter 'iops'"),
+        (NewVolume("pv-a", GIB, {"availability": "nova"}, {ZONE_LABEL: "west"}), "pod's node is in west"),
+    ],
+)
+def test_a_bad_request_names_its_cause(lab, new, message):
+    with pytest.raises((RefusedError, InputError), match=message):
+        lab.open(zones=True).create(new)
+    assert lab.cinder.volumes == {}
+
+
+def test_zones(lab):
+    lab.cinder.zones = ["east", "west"]
+    assert lab.create("anywhere", topology={ZONE_LABEL: "west"}).topology == {}
+    assert "zones = true" in lab.backend.check()[0].remedy
+    lab.backend = lab.open(zones=True)
+    west = lab.create(topology={ZONE_LABEL: "west"})
+    assert west.topology == lab.create("clone", source=west).topology == {ZONE_LABEL: "west"}
+    assert lab.backend.check() == []
+
+
+@pytest.mark.parametrize(("across", "zone"), [(False, "east"), (True, "west")])
+def test_a_copy_goes_to_the_pods_zone_only_where_the_cloud_allows_it(lab, across, zone):
+    lab.cinder.zones, lab.cinder.copies_across_zones = ["east", "west"], across
+    lab.backend = lab.open(zones=True)
+    volume = lab.create()
+    for name, source in ("clone", volume), ("restored", lab.backend.create_snapshot(volume, "monday")):
+        assert lab.create(name, topology={ZONE_LABEL: "west"}, source=source).topology == {ZONE_LABEL: zone}
+
+
+def test_a_copy_does_not_leave_the_zone_that_its_class_names(lab):
+    lab.cinder.zones = ["east", "west"]
+    with pytest.raises(RefusedError, match="same availability zone"):
+        lab.create("clone", parameters={"availability": "west"}, source=lab.create())
+
+
+# Deleting, growing, adopting
+
+
+def test_a_volume_that_is_being_deleted_is_absent(lab):
+    volume = lab.create()
+    lab.cloud.paused = True
+    for _ in range(2):
+        lab.open(**BRIEFLY).delete(volume)
+    assert lab.cinder.volumes[volume.id]["status"] == "deleting"
+    with pytest.raises(AbsentError):
+        lab.backend.find("pv-a")
+
+
+def test_a_delete_whose_answer_is_lost_succeeds(lab):
+    volume = lab.create()
+    lab.cloud.steps = 6
+    lab.cloud.fail(drop_after(), when="DELETE")
+    lab.backend.delete(volume)
+    assert lab.cinder.volumes == {}
+
+
+def test_a_delete_that_fails_in_the_background_is_no_success(lab):
+    volume = lab.create()
+    lab.cinder.next_failure = "the array is offline."
+    with pytest.raises(RefusedError, match=r"failed to delete.*offline"):
+        lab.backend.delete(volume)
+    assert lab.backend.find("pv-a") == volume
+
+
+def test_a_volume_with_snapshots_is_kept(lab):
+    volume = lab.create()
+    lab.backend.create_snapshot(volume, "monday")
+    with pytest.raises(RefusedError, match="has snapshots; delete monday"):
+        lab.backend.delete(volume)
+
+
+def test_another_installations_volume_is_neither_deleted_nor_adopted(lab):
+    volume, other = lab.create(), lab.open("two")
+    for call in lambda: other.delete(volume), lambda: other.adopt(volume.id, "pv-a"):
+        with pytest.raises(RefusedError, match="installation"):
+            call()
+    assert lab.backend.volumes() == [volume]
+
+
+def test_a_growth_that_fails_in_the_background_is_no_success(lab):
+    volume = lab.create()
+    lab.cinder.next_failure = "extend volume:Could not find any available weighted backend."
+    with pytest.raises(RefusedError, match=r"failed to grow.*weighted"):
+        lab.backend.grow(volume, 2 * GIB)
+
+
+def test_adopt_keeps_other_metadata_and_never_guesses(lab):
+    first, second = (lab.cinder.add("old & new?", metadata={"team": "db"}) for _ in range(2))
+    with pytest.raises(InputError, match="give one's id"):
+        lab.backend.adopt("old & new?", "pv-a")
+    with pytest.raises(AbsentError):
+        lab.backend.adopt("../old", "pv-a")
+    lab.backend.adopt(first["id"], "pv-a")
+    assert first["metadata"] == {"team": "db", "flexdriver:adopted": "true", **TAGS}
+    with pytest.raises(RefusedError, match="already called pv-a"):
+        lab.backend.adopt(second["id"], "pv-a")
+
+
+def test_an_alias_moves_to_the_volume_that_took_it_last(lab):
+    for volume in lab.create("vol-7"), lab.create("vol-8"):
+        lab.backend.alias(volume, "data")
+        assert lab.backend.find("data") == volume
+
+
+def test_only_a_volume_that_was_made_empty_may_be_formatted(lab):
+    empty, host = lab.create(), lab.backend.host(lab.a)
+    clone = lab.create("clone", source=empty)
+    restored = lab.create("restored", source=lab.backend.create_snapshot(empty, "monday"))
+    adopted = lab.backend.adopt(lab.cinder.add("old")["id"], "adopted")
+    for volume in empty, clone, restored, adopted:
+        lab.backend.map(volume, host)
+        assert lab.backend.access(volume, host).locator.keep == (volume != empty)
