@@ -44,14 +44,16 @@ class Cluster(Kube):
         self.controller_manager_flags = plan["controller_manager"]
         # Every machine sees `share` at the same path as the host does.
         self.share = self.folder / "share"
-        # Named after the lab, so that the keeper knows its loop devices from any other's.
-        self.volumes = self.share / f"volumes-{self.folder.name}"
+        self.pool = self.share / "pool"
+        # Named after the lab, so that the keeper knows its loop devices from any other's. It is not the
+        # pool's root, whose name the kernel drops from a file's path once the opener's container has gone.
+        self.volumes = self.pool / f"volumes-{self.folder.name}"
         self.mounts = [
             (plan["kubernetes"], "/opt/kubernetes", "ro"),
             (plan["runtime"], "/opt/runtime", "ro"),
             (self.kubeconfig.parent, CREDENTIALS, "ro"),
             (self.share, self.share, "rw"),
-            (self.volumes, self.volumes, "rw"),
+            (self.pool, self.pool, "rw"),
         ]
         self.api = Machine(self.folder / "api", self.cgroups, self.mounts)
         self.masters = [Master(self, name, 11 + n) for n, name in enumerate(plan["masters"])]
@@ -182,12 +184,13 @@ class Cluster(Kube):
         return "\n".join(parts)
 
     def _resize_pool(self, size):
-        tools.run("mount", "-o", f"remount,size={size}", self.volumes)
+        tools.run("mount", "-o", f"remount,size={size}", self.pool)
 
     def _boot(self, pool):
-        self.volumes.mkdir(parents=True)
+        self.pool.mkdir(parents=True)
         if pool:
-            tools.run("mount", "-t", "tmpfs", "-o", f"size={_POOL_BYTES}", "pool", self.volumes)
+            tools.run("mount", "-t", "tmpfs", "-o", f"size={_POOL_BYTES}", "pool", self.pool)
+        self.volumes.mkdir()
         self.api.boot()
         self.network = Network(f"/proc/{self.api.pid}/ns/net")
         self.network.ip(

@@ -35,8 +35,8 @@ def remove(cluster):
         devices.add(device)
     for device in devices:
         loopdev.discard(int(device.removeprefix("/dev/loop")))
-    if cluster.volumes.is_mount():
-        run("umount", "--lazy", cluster.volumes)
+    if cluster.pool.is_mount():
+        run("umount", "--lazy", cluster.pool)
     shutil.rmtree(cluster.folder)
 
 

@@ -46,6 +46,13 @@ def test_a_claim_for_a_deleted_node_is_scheduled_again_and_its_pv_keeps_its_fina
     stranded = claim(name, name)
     stranded["metadata"]["annotations"] = {SELECTED_NODE: "deleted"}
     cluster.apply(storage_class(name, volumeBindingMode="WaitForFirstConsumer"), stranded)
+    # The pod comes later: a scheduler that retries it on a stale copy of the claim waits five minutes.
+    wait_until(
+        lambda: (
+            SELECTED_NODE not in cluster.get("persistentvolumeclaim", name)["metadata"].get("annotations", {})
+        ),
+        "the claim to be handed back",
+    )
     cluster.apply(manifests.pod(name, [name]))
     cluster.wait_for_pod(name)
     pv = bound(cluster, name)
