@@ -211,7 +211,7 @@ class Attacher:
             self.ports.change_note(volume.name, _withdraw_offer)
         with self._queue(host).mapping(volume.name, host, resuming):
             self._require_same_machine(host)
-            holders = self._change("map", volume, host)
+            holders = self._change("map", volume, host, resuming)
         if not resuming and _among(host, holders) and len(holders) > 1:
             log.warning("lost a race for %s; unmapping it from %s again", volume.name, host.name)
             self._unmap(volume, host)
@@ -237,12 +237,12 @@ class Attacher:
         self.ports.later(partial(queue.announce, host))
         return holders
 
-    def _change(self, change: Change, volume: Volume, host: Host) -> list[Holder]:
+    def _change(self, change: Change, volume: Volume, host: Host, resuming: bool = False) -> list[Holder]:
         """Rules 3 and 7: journal a change, ask for it, and return the holders as read afterwards."""
         request, node = Request(change, volume.name), host.node.name
         token = self.in_flight.begin(request, node)
         try:
-            # After the request is written down, so that of two leaders at least one sees the other's.
+            # After journaling, so that of two leaders that change one host, one sees the other's request.
             self.in_flight.check(change, volume.name, node)
             self.ports.check_acting()
         except Exception:
@@ -251,7 +251,8 @@ class Attacher:
         try:
             (self.storage.map if change == "map" else self._ask_to_unmap)(volume, host)
         except UnreachableError:
-            if not self._has_happened(change, volume, host):
+            # A resumed map's host was listed before, so that it is listed now proves nothing.
+            if resuming or not self._has_happened(change, volume, host):
                 self.in_flight.lose(request, node, token)
                 raise
         except Exception as error:
@@ -291,6 +292,7 @@ class Attacher:
         storage.revoke(volume, host)
         try:
             if not self.ports.is_off(self.backend, host):
+                storage.require_revoked(volume, node)
                 self.clean(node)
         except (BusyError, DisputedError) as error:
             if not isinstance(error, DisputedError) or volume.name in error.volumes:
@@ -298,7 +300,8 @@ class Attacher:
                     f"this storage cannot fence, and {node} has not let go of {volume.name} ({error}); "
                     f"once the machine is off, run `flexdriver fence {node} --confirm-off`"
                 ) from None
-        storage.refuse_namesake(volume, node)  # Last: a new machine of that name may have answered.
+        # After the answer or the proof, which may be that of a new machine with this name.
+        storage.refuse_namesake(volume, node)
 
     def _mark(self, access: Access, volume: Volume, host: Host) -> Locator:
         """Tell the node whether it may format. A new volume is unused until it may have been mounted."""

@@ -66,7 +66,7 @@ class InFlight:
     def _check_maps_elsewhere(self, same: Request, node: str) -> None:
         lost_here = self._lost_maps.get(same.volume, node)
         for other in {lost_here, *self._journal.nodes_with(same)} - {node}:
-            with suppress(RefusedError):  # A record goes only long after its node.
+            with suppress(RefusedError):  # A record that has been deleted was too old to have any.
                 for request, left in self.unsettled(other):
                     if request == same:
                         raise _unsettled(request, left)

@@ -71,7 +71,7 @@ class RecordedHolders:
         else:
             raise BusyError(f"the storage has not mapped {volume.name} to {host.node.name} yet")
         parameters = [pair for pair in access.locator.parameters if pair[0] != "ask"]
-        if self._ports.has_agents:
+        if self._ports.has_agents:  # Then the node asks for the note before each login.
             parameters.append(("ask", "1"))
         if self._ports.machine_key(host.node.name):
             parameters.append(("generation", str(note.generation)))
@@ -89,13 +89,19 @@ class RecordedHolders:
             ),
         )
 
+    def require_revoked(self, volume: Volume, node: str) -> None:
+        """Raise if the node has it mounted and its lists would keep it, as after a restore of the note."""
+        holder = self._ports.note_of(volume).holder
+        if self._maps and holder != node and node in self._ports.mounted_on(volume.name):
+            raise BusyError(f"its record names {holder}, which must be detached first")
+
     def unmap(self, volume: Volume, host: Host) -> None:
         if self._maps:
             self._backend.unmap(volume, host)
         node = host.node.name
 
         def free(note: VolumeNote) -> VolumeNote:
-            # Above the node's last report: a dead node's stays, and would else count as a holder for ever.
+            # Exceed the node's last reported generation, or a dead node's stale report keeps it a holder.
             generation = max(note.generation, self._ports.mounted_on(volume.name).get(node, 0)) + 1
             freed = replace(note, holder="", machine=(), releasing=False) if note.holder == node else note
             return replace(freed, generation=generation)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def connect_device(file: StateFile, spec: MountSpec, locator: Locator | None) -> tuple[VolumeState, Path]:
     state = _state_for(file, spec, latest_locator(file.state_dir, file.backend, spec.pv, locator))
     transport = file.transport(state)
-    # Saved first: a sweep must find whatever the login brings, even one that comes just after the permission.
+    # Saved before permission is asked, so that a sweep that runs meanwhile finds this volume.
     state = file.write(state, phase="connected")
     device = transport.connect(permission_to_log_in(file, state))
     if state.staging:
@@ -33,7 +33,7 @@ def permission_to_log_in(file: StateFile, state: VolumeState) -> Chap | None:
         from flexdriver.node.logins import chap_for
 
         chap = chap_for(file.state_dir, file.backend, locator)
-    if locator.says("ask"):
+    if locator.says("ask"):  # Set where the storage cannot fence. The agent answers.
         from flexdriver.node.holder import Question, require_holder
 
         require_holder(file.state_dir, Question(file.backend, state.volume, locator.disk))

@@ -90,7 +90,7 @@ def _sweep_one(file: StateFile, disks: set[str], was_taken: WasTaken) -> VolumeS
 
 def _must_stay(file: StateFile, state: VolumeState, was_taken: WasTaken, *, has_call: bool) -> bool:
     """Rule 11: being left out of a list proves nothing against a device that is in use and still answers."""
-    if state.phase == "cut":  # A released one is asked too: another PV may have mounted its disk since.
+    if state.phase == "cut":  # Not "released" too: another PV may have mounted that one's disk since.
         return False
     transport = file.transport(state)
     numbers = transport.device_numbers()

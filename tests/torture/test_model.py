@@ -60,7 +60,7 @@ def test_a_deposed_leader_is_not_entered_again_in_mid_call():
     assert [world.array.holders(volume) for volume in world.volumes] == [["b"]] * len(world.volumes)
 
 
-def _trust_the_storage(self, change, volume, host):
+def _trust_the_storage(self, change, volume, host, resuming=False):
     getattr(self.storage, change)(volume, host)
     return [host] if change == "map" else []
 

@@ -146,7 +146,7 @@ class Proofs:
             self._annotate(node, last_life(lease, record))
 
     def withdraw_if_alive(self, node: str) -> None:
-        """Probes leave no trace in Kubernetes, so a node that answered once must lose it for good."""
+        """Remove an operator's word once the node shows life: a later leader would not know of that probe."""
         if not self._is_confirmed(node):
             self._annotate(node, None)
 

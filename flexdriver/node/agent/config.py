@@ -36,7 +36,7 @@ class NodeConfig:
         self.complaint = complaint
         return (self.in_use.state_dir, kubeconfig_of(self.in_use)) != (old.state_dir, kubeconfig_of(old))
 
-    def require_in_step(self, backend: str, listed: set[str]) -> None:
+    def require_all_swept(self, backend: str, listed: set[str]) -> None:
         """Raise if call-outs record devices where no sweep of this backend finds them. listed has disks."""
         if self._moved:
             raise RefusedError(self._moved)

@@ -60,11 +60,13 @@ class Lists:
             shown, error = record.status.answers.get(backend, Answer()), self._errors.get(backend, "")
             done, kept = self._memory.outcome(backend)
             if kept:
-                answers[backend] = Answer(
-                    shown.token, error or str(DisputedError(self._node, kept)), done, kept
-                )
+                # `seen` ends the controller's wait. Only a new `token` would say that the node is clean.
+                error = error or str(DisputedError(self._node, kept))
+                answers[backend] = Answer(token=shown.token, error=error, seen=done, kept=kept)
             else:
-                answers[backend] = Answer(done if record.unanswered(backend) else shown.token, error)
+                answers[backend] = Answer(
+                    token=done if record.unanswered(backend) else shown.token, error=error
+                )
         return answers
 
     def _record_changed(self, old: NodeRecord | None, new: NodeRecord | None) -> None:
@@ -90,7 +92,7 @@ class Lists:
             return
         try:
             listed = [Locator.parse(each) for each in pending.locators]
-            # No locator of an earlier map may outlive the answer. A full disk must not stop the cut.
+            # Stale locators are dropped before the answer. If a full disk refuses, the sweep goes on.
             with suppress(OSError):
                 self._save_locators(backend)
             was_taken = partial(self._was_taken, backend)
@@ -98,7 +100,7 @@ class Lists:
                 self._state_dir, check_name(backend, "backend"), listed, was_taken, self._config.in_use
             )
             if backend in record.spec.hosts:
-                self._config.require_in_step(backend, {locator.disk for locator in listed})
+                self._config.require_all_swept(backend, {locator.disk for locator in listed})
         except Exception as error:
             self._errors[backend] = describe(error)
             raise

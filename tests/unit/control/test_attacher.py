@@ -1,6 +1,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -110,6 +111,20 @@ def test_an_unanswered_map_keeps_other_hosts_away_until_it_has_settled(attacher,
     clock.now += attacher.backend.settle_time + 1
     attacher.attach(DB, "b")
     assert array.holders("db") == ["b"]
+
+
+def test_a_resumed_map_with_no_answer_is_not_settled_by_a_holder_that_was_there_before(
+    attacher, array, clock
+):
+    array.map("db", "a")
+    array.hooks["access"] = Mock(side_effect=[BusyError("half done"), UnreachableError("timed out")])
+    array.hooks["map"] = fail
+    with pytest.raises(UnreachableError):
+        attacher.attach(DB, "a")
+    with pytest.raises(BusyError, match="may still take effect"):
+        attacher.detach("db", "a")
+    clock.now += 31
+    assert attacher.detach("db", "a")
 
 
 def test_an_unanswered_unmap_keeps_new_volumes_from_that_host(attacher, array):

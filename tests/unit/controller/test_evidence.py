@@ -1,6 +1,7 @@
 """Harm needs positive evidence, and a fence is observed: the controller's half."""
 
 import pytest
+from msgspec.structs import replace
 
 from flexdriver.admin.cluster_state import ClusterState
 from flexdriver.admin.doctor import node_faults
@@ -249,3 +250,14 @@ class TestStorageThatCannotFence:
         with pytest.raises(RefusedError, match="does not list db for a"):
             Volumes(cluster.attacher).delete("db")
         assert cluster.attacher.ports.note("db").holder == "a"
+
+
+def test_an_answer_is_no_fence_while_a_restored_note_keeps_the_volume_on_the_nodes_list(make_cluster):
+    cluster = make_cluster(can_fence=False)
+    cluster.use("db", "b")
+    cluster.attacher.ports.change_note("db", lambda note: replace(note, holder="a", machine=(), generation=0))
+    with pytest.raises(RefusedError, match="has not let go of db"):
+        cluster.attacher.fence("db", "b")
+    assert cluster.array.holders("db") == ["b"]
+    assert cluster.attacher.fence("db", "a")
+    assert cluster.attacher.fence("db", "b")
