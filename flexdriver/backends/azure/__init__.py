@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 from flexdriver._util.names import digest
-from flexdriver.backends.azure import api as azure_api
+from flexdriver.backends.azure import api
 from flexdriver.backends.azure.api import Arm
 from flexdriver.backends.azure.disks import Resources, disk_body
 from flexdriver.backends.azure.models import FAILED, UNREADABLE, Disk, machine_id, machine_name
@@ -36,11 +36,11 @@ _MACHINE_ID = (
 )
 
 
-class AzureBackend(Backend[azure_api.Settings]):
-    Settings = azure_api.Settings
+class AzureBackend(Backend[api.Settings]):
+    Settings = api.Settings
     parameters = frozenset({"skuName", "iops", "throughput", "diskEncryptionSetID", "zone"})
 
-    def __init__(self, context: Context, settings: azure_api.Settings) -> None:
+    def __init__(self, context: Context, settings: api.Settings) -> None:
         super().__init__(context, settings)
         self.settle_time = settings.operation_timeout
         self._arm = Arm(context, settings)

@@ -116,7 +116,7 @@ class Vm:
 
     def _apply(self, requests: list[Request]) -> dict[Request, Exception | None]:
         failures: Failures = {}
-        # By hand, each call is a process of its own.
+        # With no cluster, each call is a process of its own.
         with locked(self._lock_file, self.name, self._settings.operation_timeout):
             self._luns = {}
             # Apart and first, so that a disk that cannot be attached never holds up a fence.

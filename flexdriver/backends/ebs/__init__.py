@@ -17,7 +17,7 @@ from flexdriver.backends.cloud import (
     owner_tags,
     require_unowned,
 )
-from flexdriver.backends.ebs import api as ebs_api
+from flexdriver.backends.ebs import api
 from flexdriver.backends.ebs.api import Ec2, Ec2Error, Ec2Snapshot, Ec2Volume, Modification, tag_list
 from flexdriver.backends.ebs.creation import CLONE_TAG, Creation, Snapshots
 from flexdriver.backends.ebs.instances import Instances
@@ -28,12 +28,12 @@ from flexdriver.locator import Locator
 from flexdriver.units import GIB, round_up
 
 
-class EbsBackend(Backend[ebs_api.Settings]):
-    Settings = ebs_api.Settings
+class EbsBackend(Backend[api.Settings]):
+    Settings = api.Settings
     parameters = frozenset({"type", "iops", "throughput", "encrypted", "kmsKeyId", "zone"})
     stale_devices_revive = False
 
-    def __init__(self, context: Context, settings: ebs_api.Settings) -> None:
+    def __init__(self, context: Context, settings: api.Settings) -> None:
         super().__init__(context, settings)
         self._ours = {INSTALLATION_TAG: context.installation}
         self._ec2 = Ec2(settings, context.credentials)

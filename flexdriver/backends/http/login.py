@@ -42,7 +42,7 @@ class Token(Struct, frozen=True):
 
 
 class _Record(Struct, frozen=True):
-    """The last login. It is a file because, by hand, each call is a process of its own."""
+    """The last login. It is a file because, with no cluster, each call is a process of its own."""
 
     version: int = 1
     salt: str = field(default_factory=lambda: secrets.token_hex(16))

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from flexdriver.backends.arrays import protection as ibm_protection
+from flexdriver.backends.arrays import protection
 from flexdriver.backends.arrays.luns import (
     LunNumbers,
     access_by,
@@ -225,7 +225,7 @@ class SvcBackend(Backend[SvcSettings]):
                     f"volume protection is on for the pool {name}: every drain and failover waits until "
                     f"the volume has been idle for {system.vdisk_protection_time} minutes"
                 )
-                findings.append(Finding("error", subject, message, ibm_protection.REMEDY))
+                findings.append(Finding("error", subject, message, protection.REMEDY))
         return findings
 
     def _references(self, name: str) -> list[str]:

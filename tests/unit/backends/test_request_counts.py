@@ -15,10 +15,10 @@ from tests.unit.backends.crowds import BACKENDS, PER_HOST, crowd_of
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_list_of_holders_takes_a_few_requests(backend, tmp_path):
     with crowd_of(backend, tmp_path, hosts=8) as crowd:
-        census = crowd.new_controller().holder_cache
-        nodes = {name: crowd.claims[holder.id] for name, (holder,) in census.take().items()}
+        cache = crowd.new_controller().holder_cache
+        nodes = {name: crowd.claims[holder.id] for name, (holder,) in cache.take().items()}
         assert nodes == crowd.attached
-        assert crowd.requests_of(census.take) <= 3
+        assert crowd.requests_of(cache.take) <= 3
 
 
 def lines_run(work):

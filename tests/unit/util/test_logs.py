@@ -41,7 +41,7 @@ def test_a_record_is_one_line_without_secrets(tmp_path):
 def test_concealing_a_secret_leaves_the_others_in_place():
     known = redaction._known
     conceal("one more secret")
-    assert redaction._known is known, "a census conceals thousands, and each would copy all"
+    assert redaction._known is known, "a list of all holders conceals thousands, and each would copy all"
     assert redaction.redact("one more secret") == "***"
 
 
