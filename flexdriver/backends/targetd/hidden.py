@@ -24,29 +24,39 @@ log = logging.getLogger(__name__)
 class HiddenVolumes:
     def __init__(self, context: Context, pool: str) -> None:
         self._folder = context.state_dir / "hidden" / context.name / digest(pool, 16)
+        self._unsaved: dict[str, Disk | None] = {}
+        """By label, the changes that the folder did not take. A master's bad disk must not stop a fence."""
 
     def file(self, disk: Disk) -> Path:
         return self._folder / f"{digest(disk.label, 32)}.json"
 
     def has(self, disk: Disk) -> bool:
-        return self.file(disk).exists()
+        return any(each.label == disk.label for each in self.recall())
 
     def recall(self) -> list[Disk]:
-        disks = []
+        saved = {}
         for file in self._folder.glob("[!.]*.json"):
             with suppress(FileNotFoundError, msgspec.DecodeError):
-                disks.append(msgspec.json.decode(file.read_bytes(), type=Disk))
-        return disks
+                disk = msgspec.json.decode(file.read_bytes(), type=Disk)
+                saved[disk.label] = disk
+        return [each for each in (saved | self._unsaved).values() if each]
 
     def remember(self, disks: Iterable[Disk]) -> None:
         for disk in set(disks) - set(self.recall()):
             try:
                 write_atomically(self.file(disk), msgspec.json.encode(disk))
-            except OSError as error:  # A master's full disk must not stop a fence.
+                self._unsaved.pop(disk.label, None)
+            except OSError as error:
+                self._unsaved[disk.label] = disk
                 log.warning("cannot save %s: %s", self.file(disk), error.strerror)
 
     def forget(self, listed: Iterable[Disk]) -> None:
         labels = {disk.label for disk in listed}
         for disk in self.recall():
             if disk.label in labels:
-                self.file(disk).unlink(missing_ok=True)
+                try:
+                    self.file(disk).unlink(missing_ok=True)
+                    self._unsaved.pop(disk.label, None)
+                except OSError as error:
+                    self._unsaved[disk.label] = None
+                    log.warning("cannot remove %s: %s", self.file(disk), error.strerror)

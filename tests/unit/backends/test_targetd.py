@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 from flexdriver.backends.base import Node
@@ -124,6 +128,37 @@ def test_what_an_admins_snapshot_prevents_is_explained(bench):
     bench.array.unlisted.clear()
     backend.delete(volume)
     assert backend.volumes() == []
+
+
+def make_read_only(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    for method in "replace", "unlink":
+        monkeypatch.setattr(Path, method, refuse)
+
+
+def test_a_hidden_volume_moves_though_the_state_folder_takes_no_write(bench, monkeypatch):
+    backend, volume, _ = bench.mapped()
+    bench.array.take_admins_snapshot("u_one_pv-a")
+    make_read_only(monkeypatch)
+    attacher = bench.attacher(backend)
+    assert attacher.fence("pv-a", A.name)
+    with pytest.raises(RefusedError, match="LVM snapshot"):
+        backend.delete(volume)
+    attacher.attach(options("pv-a"), B.name)
+    assert list(bench.disk(volume).luns) == [*B.iqns]
+
+
+def test_a_note_that_cannot_be_removed_stops_no_fence(bench, monkeypatch):
+    backend, volume, _ = bench.mapped()
+    bench.array.take_admins_snapshot("u_one_pv-a")
+    backend.volumes()
+    bench.array.unlisted.clear()
+    make_read_only(monkeypatch)
+    assert bench.attacher(backend).fence("pv-a", A.name)
+    backend.delete(volume)
+    assert (backend.volumes(), bench.array.disks) == ([], {})
 
 
 def test_an_export_from_another_thin_pool_of_the_group_is_not_ours(bench):
