@@ -21,7 +21,7 @@ from flexdriver.backends.arrays.luns import (
 from flexdriver.backends.arrays.names import Disk, number
 from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.targetd.api import NAME_EXISTS, NO_EXPORT, NO_VOLUME, TargetdApi
-from flexdriver.backends.targetd.hidden import WHY_HIDDEN, HiddenVolumes
+from flexdriver.backends.targetd.hidden import IF_DAMAGED, WHY_HIDDEN, HiddenVolumes
 from flexdriver.errors import AbsentError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
@@ -93,6 +93,8 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         try:
             return self._names.find(name, self._with_hidden(listed, self._exports()))
         except AbsentError as error:
+            with suppress(InputError):  # No volume can have that name.
+                self._hidden.doubt_absence(self.context.adopted.get(name) or self._names.label(name))
             raise AbsentError(f"{error}, unless an LVM snapshot of it makes targetd hide it") from None
 
     def create(self, new: NewVolume) -> Volume:
@@ -208,15 +210,19 @@ class TargetdBackend(ListedArray[TargetdSettings]):
     def check(self) -> list[Finding]:
         self._api.login.check()
         self.all_holders()
+        subject = f"backend {self.context.name}"
+        findings = [
+            Finding("error", subject, f"{file} is damaged", IF_DAMAGED) for file in self._hidden.damaged()
+        ]
         if not self.settings.chap:
-            return []
+            return findings
         self.context.credentials.read("chap_password")
         message = (
             "targetd turns authentication off with each export: unless an initiator's own ACL demands "
             "CHAP, it is not enforced, and a login that offers it may fail"
         )
         remedy = "prepare each initiator as docs/backends/targetd.md says, or remove chap from the config"
-        return [Finding("warning", f"backend {self.context.name}", message, remedy)]
+        return [*findings, Finding("warning", subject, message, remedy)]
 
     # The API
 
@@ -250,7 +256,7 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         if self._hidden.has(disk):
             raise RefusedError(
                 f"targetd cannot grow, copy or delete {disk.label}: {WHY_HIDDEN}. If the volume itself "
-                f"has been removed, delete {self._hidden.file(disk)}"
+                f"has been removed, delete {self._hidden.file(disk.label)}"
             )
 
     def _disk(self, wanted: Volume | Snapshot) -> Disk:
@@ -258,6 +264,8 @@ class TargetdBackend(ListedArray[TargetdSettings]):
             for disk in read():
                 if disk.id == wanted.id:
                     return disk
+        if isinstance(wanted, Volume):
+            self._hidden.doubt_absence(wanted.details.get("label", ""))
         raise AbsentError(f"targetd no longer has {wanted.name}")
 
     def _fitting(self, label: str) -> str:

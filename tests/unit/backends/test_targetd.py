@@ -161,6 +161,24 @@ def test_a_note_that_cannot_be_removed_stops_no_fence(bench, monkeypatch):
     assert (backend.volumes(), bench.array.disks) == ([], {})
 
 
+def test_a_damaged_note_is_named_and_does_not_make_its_volume_absent(bench):
+    backend, volume, host = bench.mapped()
+    bench.array.take_admins_snapshot("u_one_pv-a")
+    backend.volumes()
+    backend.unmap(volume, host)
+    (note,) = bench.folder.glob("state/hidden/*/*/*.json")
+    note.write_text("")
+    for call in lambda: backend.find("pv-a"), lambda: backend.delete(volume):
+        with pytest.raises(RefusedError, match=f"{note} is damaged"):
+            call()
+    assert [finding.message for finding in backend.check()] == [f"{note} is damaged"]
+    bench.mapped("pv-b")
+
+    bench.array.unlisted.clear()
+    backend.delete(volume)
+    assert (backend.check(), note.exists()) == ([], False)
+
+
 def test_an_export_from_another_thin_pool_of_the_group_is_not_ours(bench):
     """targetd gives every export of a volume group the name of that group's last pool."""
     backend, volume, host = bench.mapped()
