@@ -291,7 +291,11 @@ def test_many_waitforattach_at_once_outlive_one_that_is_killed_holding_a_lock(no
     others = [start(number) for number in range(1, count)]
     guest.write("/run/go", "")
     victim.kill()
-    assert [job.wait(600) for job in others] == [0] * (count - 1), node1.log()[-3000:]
+    # One slow CPU may not make 50 maps within a call's deadline. kubelet then calls again.
+    late = [number for number, job in enumerate(others, 1) if job.wait(600)]
+    for number in late:
+        assert "no multipath map of" in guest.read(f"/run/reply{number}"), node1.log()[-3000:]
+        node1.call("waitforattach", locators[number], options(f"v{number}"))
     assert len(guest.glob("/sys/block/dm-*")) == count - 1
     node1.call("waitforattach", locators[0], options("v0"))
 
