@@ -67,6 +67,7 @@ class Machine:
         self.world, self.name = world, name
         self.iqn = self.first_iqn = iqn
         self.private_key = b64encode(hashlib.sha256(f"{name} {iqn}".encode()).digest()).decode()
+        self.public_key = sealing.public_key(self.private_key)
         self.state = "up"
         self.well_since = None
         """Since when both witnesses have been able to see that it is alive."""

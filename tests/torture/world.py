@@ -171,8 +171,16 @@ class World:
         return self.volumes[0] if pv == TWIN else pv
 
     def machine_of(self, host):
-        machines = [] if self.array.goes_by_node_names else self.all_machines
-        return next((each for each in machines if each.host == host.id), self.machines[host.node.name])
+        """Whom the power switch reaches. One that goes by name moves on once a newcomer's agent has reported.
+
+        If it moved sooner, no driver could know that it no longer reaches the holder. See rule 13's limits.
+        """
+        if self.array.goes_by_node_names:
+            key = self.store.all("noderecords").get(host.node.name, {}).get("status", {}).get("publicKey")
+            machines = (each for each in self.all_machines if each.public_key == key)
+        else:
+            machines = (each for each in self.all_machines if each.host == host.id)
+        return next(machines, self.machines[host.node.name])
 
     # The controllers, and what befalls their requests
 
