@@ -86,9 +86,13 @@ class Attacher:
         host = self._own_host(node) if holders else None
         return (host is not None and _among(host, holders)) or bool(self._registered_as(node, holders))
 
-    def is_finished(self, name: str, node: str) -> bool:
-        """Say whether a holder can log in. One whose map or unmap was broken off still counts as attached."""
-        return self._finished_access(self.storage.find(name), self.host(node)) is not None
+    def is_finished(self, name: str, node: str, handed: Locator | None) -> bool:
+        """Say whether a holder can log in with the locator that it was handed.
+
+        One whose attach or unmap was broken off still counts as attached.
+        """
+        access = self._finished_access(self.storage.find(name), self.host(node))
+        return bool(access and handed and set(access.locator.parameters) <= set(handed.parameters))
 
     def host(self, node: str) -> Host:
         return self.backend.host(self.ports.node(node))

@@ -25,6 +25,7 @@ from flexdriver.errors import DisputedError, DriverError, describe
 from flexdriver.findings import Finding
 from flexdriver.kube.objects import Meta, Node, PersistentVolume, Pod
 from flexdriver.kube.records import Answer, NodeRecord
+from flexdriver.locator import Locator
 
 Kind = Literal["forgotten", "unmapped", "unreported", "unfinished"]
 
@@ -52,7 +53,7 @@ class Disagreement(Struct, frozen=True, order=True):
     forgotten: the storage maps it to a node on which nothing uses it.
     unmapped: the node has it mounted, and the storage does not map it there.
     unreported: a pod waits for it, the storage maps it, and the Node's status does not say so.
-    unfinished: a pod waits for it and the node is its recorded holder, but may not log in.
+    unfinished: a pod waits for it and the node is its recorded holder, but cannot log in.
     """
 
     kind: Kind
@@ -241,7 +242,7 @@ class Drift:
         attacher, events = self._runtime.attachers[pv.driver], self._runtime.events
         if attacher.is_attached(pv.volume, node.name) == (wrong.kind == "unmapped"):
             return
-        if wrong.kind == "unfinished" and attacher.is_finished(pv.volume, node.name):
+        if wrong.kind == "unfinished" and attacher.is_finished(pv.volume, node.name, self._handed(wrong)):
             return
         if vetoes := self._monitor.vetoes(node):
             if vetoes[0].name != "off":
@@ -255,6 +256,12 @@ class Drift:
         metrics.REPAIRS.labels(wrong.kind).inc()
         for subject in node, pv:
             events.warning(subject, "DriftRepaired", f"{_found(wrong)}; {remedy}")
+
+    def _handed(self, wrong: Disagreement) -> Locator | None:
+        record = self._runtime.cache.records.get(wrong.node)
+        backend = self._runtime.attachers[wrong.use.driver].ports.backend
+        text = record.spec.locators.get(backend, {}).get(wrong.use.pv) if record else None
+        return Locator.parse(text) if text else None
 
     def _apply(self, wrong: Disagreement, attacher: Attacher, pv: PersistentVolume, uid: str) -> str:
         api, node = self._runtime.api, wrong.node

@@ -42,6 +42,19 @@ def test_a_pod_starts_again_where_the_note_has_outlived_the_map():
     assert world.machines["a"].has_mounted("v0")
 
 
+@pytest.mark.parametrize("fault", ["reply lost", "crash after"])
+def test_a_pod_learns_its_new_lun_though_the_repair_was_broken_off(fault):
+    world = World(preferred="a", can_fence=False)
+    for volume in "v0", "v1":
+        del world.array.maps[volume, "a"]
+    world.array.maps["v0", "a"] = 7
+    world.faults["map"] = 0, fault
+    reboot(world, "a")
+    run(world, 240)
+    assert world.faults == {}
+    assert world.invariants.troubles() == []
+
+
 def test_a_forgotten_map_is_undone_through_a_pv_that_was_never_attached():
     world = World(preferred=None)
     world.array.map("v0", "b")
