@@ -8,11 +8,12 @@ import ipaddress
 import os
 import re
 from collections.abc import Collection
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from flexdriver._util import tools
+from flexdriver._util.deadline import attempts
 from flexdriver._util.files import file_for, locked, write_atomically
 from flexdriver._util.redaction import conceal
 from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnreachableError
@@ -105,25 +106,19 @@ class Sessions:
 
     def log_in(self, endpoint: Endpoint, chap: Chap | None, take_over: bool) -> None:
         mark = _file(self._marks, endpoint, ".ours")
-        if _is_up(endpoint) and (mark.exists() or not take_over):
-            return
-        with locked(
-            _file(self._locks, endpoint, ".login"), f"the login to {endpoint.portal}", _LOGIN_SECONDS + 10
-        ):
-            if not mark.exists() and (take_over or not (_records(endpoint) or _sessions_at(endpoint))):
-                write_atomically(mark, b"")
-            if not _records(endpoint):
-                _iscsiadm(endpoint, "--op", "new")
-            _set(endpoint, (_OUR_SETTINGS if mark.exists() else {}) | _chap_settings(chap))
-            if _is_up(endpoint):
+        what, seconds = f"the login to {endpoint.portal}", _LOGIN_SECONDS + 10
+        # Dozens of calls may wait for one login. None queues for the lock once the session is up.
+        for _ in attempts(seconds, pause=0.25):
+            if _is_up(endpoint) and (mark.exists() or not take_over):
                 return
-            for session in _sessions_at(endpoint):
-                if session.has_disks or not mark.exists():
-                    raise UnreachableError("its session is trying to reconnect")
-                # iscsid would go on trying with the CHAP secret of an earlier attachment.
-                with suppress(tools.ToolError):
-                    _log_out(session)
-            _log_in(endpoint)
+            with ExitStack() as held:
+                try:
+                    held.enter_context(locked(_file(self._locks, endpoint, ".login"), what, seconds=0))
+                except BusyError:
+                    continue
+                _set_up(endpoint, mark, chap, take_over)
+                return
+        raise BusyError(f"another operation on {what} has not ended within {seconds} s; try again")
 
     def log_out_if_unused(self, endpoint: Endpoint) -> None:
         mark = _file(self._marks, endpoint, ".ours")
@@ -137,6 +132,23 @@ class Sessions:
                 _log_out(session)
             _iscsiadm(endpoint, "--op", "delete", accept=(0, _NOTHING_FOUND))
             mark.unlink(missing_ok=True)
+
+
+def _set_up(endpoint: Endpoint, mark: Path, chap: Chap | None, take_over: bool) -> None:
+    if not mark.exists() and (take_over or not (_records(endpoint) or _sessions_at(endpoint))):
+        write_atomically(mark, b"")
+    if not _records(endpoint):
+        _iscsiadm(endpoint, "--op", "new")
+    _set(endpoint, (_OUR_SETTINGS if mark.exists() else {}) | _chap_settings(chap))
+    if _is_up(endpoint):
+        return
+    for session in _sessions_at(endpoint):
+        if session.has_disks or not mark.exists():
+            raise UnreachableError("its session is trying to reconnect")
+        # iscsid would go on trying with the CHAP secret of an earlier attachment.
+        with suppress(tools.ToolError):
+            _log_out(session)
+    _log_in(endpoint)
 
 
 def _log_in(endpoint: Endpoint) -> None:

@@ -1,5 +1,6 @@
 """Finding volumes over iSCSI and multipath, and removing them again."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -291,10 +292,10 @@ def test_many_waitforattach_at_once_outlive_one_that_is_killed_holding_a_lock(no
     others = [start(number) for number in range(1, count)]
     guest.write("/run/go", "")
     victim.kill()
-    # One slow CPU may not make 50 maps within a call's deadline. kubelet then calls again.
+    # One slow CPU may not serve 50 calls within their deadlines. kubelet then calls again.
     late = [number for number, job in enumerate(others, 1) if job.wait(600)]
     for number in late:
-        assert "no multipath map of" in guest.read(f"/run/reply{number}"), node1.log()[-3000:]
+        assert re.search(r"within \d+ s", guest.read(f"/run/reply{number}")), node1.log()[-3000:]
         node1.call("waitforattach", locators[number], options(f"v{number}"))
     assert len(guest.glob("/sys/block/dm-*")) == count - 1
     node1.call("waitforattach", locators[0], options("v0"))
