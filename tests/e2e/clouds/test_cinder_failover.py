@@ -10,6 +10,7 @@ from tests.lab.components import API_ADDRESS
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.installation import NAMESPACE
 from tests.lab.kube import restarts
+from tests.lab.waiting import wait_until
 from tests.standins.openstack import OpenStack
 
 pytestmark = pytest.mark.long
@@ -97,10 +98,11 @@ def test_a_server_is_shut_off_and_its_volume_moves(cluster, cloud):
 
 def test_a_hung_server_is_stopped_and_its_volume_moves(cluster, cloud):
     pod, earlier, server = start_writer(cluster, cloud, "hung", cluster.workers[1])
-    server.hung, (volume,) = True, server.disks
+    server.hung, volume = True, server.disks[-1]  # An earlier test's pod may have moved here.
     pod.node.cut()
     assert_moves(cluster, "hung", pod, earlier)
-    assert (server.status, server.disks) == ("SHUTOFF", [])
+    assert server.status == "SHUTOFF"
+    wait_until(lambda: server.disks == [], "every volume to leave the server")
     assert not pod.node.pid
     asked = [str(each) for each in cloud.requests if f"/servers/{server.id}/" in each.path]
     stop = next(at for at, each in enumerate(asked) if "os-stop" in each)
