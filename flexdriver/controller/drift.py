@@ -53,7 +53,7 @@ class Disagreement(Struct, frozen=True, order=True):
     forgotten: the storage maps it to a node on which nothing uses it.
     unmapped: the node has it mounted, and the storage does not map it there.
     unreported: a pod waits for it, the storage maps it, and the Node's status does not say so.
-    unfinished: a pod waits for it and the node is its recorded holder, but cannot log in.
+    unfinished: a pod waits for it and the node holds it, but may not log in or has an outdated locator.
     """
 
     kind: Kind
@@ -79,10 +79,10 @@ def disagreements(
     found: dict[Kind, Set[Use]] = {"forgotten": held - busy if all_known else set()}
     if running:
         found["unreported"] = (held & waiting) - view.attached
-        if not can_fence:
-            staying = (pod for pod in view.pods if not pod.metadata.deletion_timestamp)
-            needed = {use for pod in staying for use in view.uses(pod)}
-            found["unfinished"] = (held & needed & view.attached) - view.mounted
+        # A fence that was broken off also locks out a pod that has run before.
+        staying = (pod for pod in view.pods if not pod.metadata.deletion_timestamp)
+        needed = waiting if can_fence else {use for pod in staying for use in view.uses(pod)}
+        found["unfinished"] = (held & needed & view.attached) - view.mounted
         if not quarantine_of(view.node):  # Else the unmap was a fence, and Recovery sees to it.
             found["unmapped"] = view.mounted - view.dead_mounts - held
     name = view.node.name
@@ -342,5 +342,5 @@ def _found(wrong: Disagreement) -> str:
         "forgotten": f"{volume} is mapped to {node}, where nothing uses it",
         "unmapped": f"{volume} is mounted on {node}, but was unmapped on the storage",
         "unreported": f"{volume} is mapped to {node}, but is missing from its volumesAttached",
-        "unfinished": f"{volume} is recorded on {node}, which may not log in to it",
+        "unfinished": f"{volume} is attached to {node}, which cannot log in to it",
     }[wrong.kind]

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from flexdriver.errors import BusyError, DisputedError
 from flexdriver.flex.protocol import Options
-from tests.torture.kubernetes_model import TWIN
+from tests.torture.kubernetes_model import TWIN, pv_of
 from tests.torture.machine_model import Machine
 from tests.torture.world import CONFIG, TABLE, World
 
@@ -53,6 +53,17 @@ def test_a_pod_learns_its_new_lun_though_the_repair_was_broken_off(fault):
     run(world, 240)
     assert world.faults == {}
     assert world.invariants.troubles() == []
+
+
+def test_a_waiting_pod_learns_that_its_volume_is_at_another_lun():
+    world = World(preferred="a")
+    world.array.maps["v0", "a"] = 7
+    reboot(world, "a")
+    for key, pod in world.kubernetes.pods().items():
+        if pv_of(pod) == "v0":
+            world.store.patch("pods", key, {"status": {"phase": "Pending"}})
+    run(world, 120)
+    assert world.machines["a"].has_mounted("v0")
 
 
 def test_a_forgotten_map_is_undone_through_a_pv_that_was_never_attached():
