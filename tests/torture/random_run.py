@@ -345,10 +345,20 @@ class Run:
             self._tidy_up(dead)
             if number == _ROUNDS_TO_MEND // 2 and "twins" in self.themes:
                 self._unmap_if_unused(world.volume_of(TWIN))
+            if number >= _ROUNDS_TO_MEND // 2 and dead:
+                self._evict_if_never_probed(dead)
             world.round(10, verify=number % 6 == 0)
             if not world.late and not world.invariants.troubles():
                 return
         raise Violation(f"stuck: {world.invariants.troubles()}")
+
+    def _evict_if_never_probed(self, node):
+        """A Node that died as soon as it had registered has one witness. Its pods wait for Kubernetes."""
+        world = self.world
+        if world.controllers[world.leader].failover.witnesses.silence(node) is None:
+            for key, pod in world.kubernetes.pods(node).items():
+                if not is_deleted(pod):
+                    world.kubernetes.delete("pods", key, 30)
 
     def _unmap_if_unused(self, volume):
         """A known limit: after an unmap by hand, a twin's attach leaves the other PV with its old LUN."""
