@@ -99,16 +99,18 @@ class Fabric:
         wwid = f"{'naa' if len(wwn) == 32 else 'eui'}.{wwn}" if wwn else ""
         _device(folder, None, state="running", device_busy=0, wwid=wwid, delete="", rescan="")
         Path(folder, "inquiry").write_bytes(bytes([kind]) + b"\0\6\2\x1f\0\0\0IBM     2145            0000")
+        if not kind:
+            Path(folder, "vpd_pg80").write_bytes(b"\0\x80\0\0" + self.serials[self._lun(address)].encode())
+            # The target port's own NAA designator comes first, and must not be taken for the volume's.
+            designators = b"\1\x93\0\x08" + bytes.fromhex(self._ports[host, target][1])
+            designators += (b"\1\3\0\x10" if len(wwn) == 32 else b"\1\2\0\x08") + bytes.fromhex(wwn)
+            Path(folder, "vpd_pg83").write_bytes(b"\0\x83\0" + bytes([len(designators)]) + designators)
+        # Other threads see the device from here on. The kernel too has read its pages by then.
         _device(f"{folder}/scsi_device/{address}", None)
         os.symlink(folder, f"{folder}/scsi_device/{address}/device")
         _link(f"{folder}/scsi_device/{address}", f"/sys/class/scsi_device/{address}")
         if kind:
             return
-        Path(folder, "vpd_pg80").write_bytes(b"\0\x80\0\0" + self.serials[self._lun(address)].encode())
-        # The target port's own NAA designator comes first, and must not be taken for the volume's.
-        designators = b"\1\x93\0\x08" + bytes.fromhex(self._ports[host, target][1])
-        designators += (b"\1\3\0\x10" if len(wwn) == 32 else b"\1\2\0\x08") + bytes.fromhex(wwn)
-        Path(folder, "vpd_pg83").write_bytes(b"\0\x83\0" + bytes([len(designators)]) + designators)
         self._add_block(f"{folder}/block/{name}", self.sizes[wwn], 8)
         os.symlink(folder, f"{folder}/block/{name}/device")
         if _map(f"mpath-{_wwid(wwn)}"):  # multipathd takes a new path of a map by itself.
