@@ -1,6 +1,7 @@
 """What a server sees of each kubeconfig. Where the cluster lab has fetched kubectl, it must see the same."""
 
 import base64
+import gc
 import json
 import os
 import select
@@ -74,6 +75,13 @@ def serving(server):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_temporary_files_left():
+    """lightkube deletes its copy of a key when collected, which must not happen under a later pyfakefs."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="module")
