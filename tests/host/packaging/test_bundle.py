@@ -96,7 +96,7 @@ def test_the_controllers_bundle_has_every_cloud_library(tmp_path):
     script = """
 import azure.identity, botocore.session
 assert botocore.session.Session().get_service_model("ec2").operation_model("AttachVolume")
-from flexdriver.backends.openstack_config import load
+from flexdriver.backends.cinder.clouds_yaml import load
 auth = "auth_url: 'http://127.0.0.1:1', application_credential_id: a, application_credential_secret: b"
 assert load("clouds: {a: {auth: {%s}}}" % auth, "clouds.yaml", "", "cloud")[0].get_auth()
 """
