@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import msgspec
 
@@ -24,6 +24,8 @@ from flexdriver.locator import Chap, Locator
 
 ProofOfOff = Callable[[AnyBackend, Host], bool]
 
+_TURN_SECONDS = 10
+
 
 class ClusterPorts(VolumeRecords, Ports):
     has_agents = True
@@ -39,6 +41,7 @@ class ClusterPorts(VolumeRecords, Ports):
         self._leadership = leadership
         self._pause = pause
         self._registering = threading.Lock()
+        self._turns: dict[str, threading.RLock] = {}
         self.proof_of_off: ProofOfOff = lambda backend, host: backend.is_off(host)
         """Failover replaces this with Proofs.is_off, which has more sources."""
 
@@ -201,14 +204,15 @@ class ClusterPorts(VolumeRecords, Ports):
         spec: dict[str, object] = {"lists": {self.backend: {"token": sent.token, "locators": sent.locators}}}
         spent = self._spent(before, {locator.disk for locator in locators})
         spec |= {field: {self.backend: dict.fromkeys(keys)} for field, keys in spent.items() if keys}
-        self.check_acting()
-        for record in self._versions(before):
-            if record.spec.lists.get(self.backend) != before.spec.lists.get(self.backend):
-                break
-            with suppress(ConflictError):
-                version = {"resourceVersion": record.metadata.resource_version}
-                self._api.patch(NodeRecord, node, {"metadata": version, "spec": spec})
-                return sent.token
+        with self._in_turn(node):
+            self.check_acting()
+            for record in self._versions(before):
+                if record.spec.lists.get(self.backend) != before.spec.lists.get(self.backend):
+                    break
+                with suppress(ConflictError):
+                    version = {"resourceVersion": record.metadata.resource_version}
+                    self._api.patch(NodeRecord, node, {"metadata": version, "spec": spec})
+                    return sent.token
         raise BusyError(f"another controller is sending lists to {node}; try again")
 
     def _spent(self, record: NodeRecord, listed: set[str]) -> dict[str, set[str]]:
@@ -237,7 +241,22 @@ class ClusterPorts(VolumeRecords, Ports):
         raise RefusedError(f"the record of the node {node} has been deleted; try again")
 
     def _patch(self, node: str, spec: dict[str, object]) -> None:
-        self._api.patch(NodeRecord, node, {"spec": spec})
+        with self._in_turn(node):
+            self._api.patch(NodeRecord, node, {"spec": spec})
+
+    @contextmanager
+    def _in_turn(self, node: str) -> Iterator[None]:
+        """The API server redoes each patch that another overtakes, so twenty at once cost it two hundred.
+
+        Turns only save that work, so a write that hangs is not waited for to the end.
+        """
+        turn = self._turns.setdefault(node, threading.RLock())
+        has_turn = turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            yield
+        finally:
+            if has_turn:
+                turn.release()
 
     def _answer(self, record: NodeRecord) -> Answer:
         return record.status.answers.get(self.backend, Answer())

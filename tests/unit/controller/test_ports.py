@@ -1,11 +1,16 @@
 """The controller's side of the nodes' records, against the modelled cluster."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
 
 from flexdriver._util import sealing
 from flexdriver.backends.base import Access
+from flexdriver.control.ports import Request
+from flexdriver.controller import ports as cluster_ports
 from flexdriver.errors import AbsentError, BusyError, RefusedError
 from flexdriver.locator import Chap, Locator
 from flexdriver.testing import options
@@ -110,6 +115,49 @@ def test_a_list_that_another_has_overtaken_is_not_sent(world):
     with pytest.raises(BusyError, match="another controller is sending lists"):
         leader(world).ports.announce("a", read)
     assert len(world.store.get("noderecords", "a")["spec"]["lists"]["array"]["locators"]) == 3
+
+
+def test_a_nodes_moves_write_its_record_in_turn(world, monkeypatch):
+    ports, writing, crowds = leader(world).ports, [], []
+    real = ports._api.patch
+
+    def patch(*arguments):
+        writing.append(arguments)
+        time.sleep(0.01)
+        crowds.append(len(writing))
+        real(*arguments)
+        writing.pop()
+
+    monkeypatch.setattr(ports._api, "patch", patch)
+    monkeypatch.setattr(cluster_ports, "_TURN_SECONDS", 3600)
+    with ThreadPoolExecutor(20) as threads:
+        list(threads.map(lambda n: ports.save_request("a", str(n), Request("unmap", f"v{n}")), range(20)))
+    assert len(ports.requests("a")) == 20
+    assert max(crowds) == 1
+
+
+@pytest.mark.parametrize(("node", "patience"), [("a", 0), ("b", 3600)])
+def test_a_write_that_hangs_holds_up_only_its_node_and_only_for_a_while(world, monkeypatch, node, patience):
+    ports, hangs, is_over = leader(world).ports, threading.Event(), threading.Event()
+    real = ports._api.patch
+
+    def patch(*arguments):
+        if hangs.is_set():
+            real(*arguments)
+        else:
+            hangs.set()
+            is_over.wait()
+
+    monkeypatch.setattr(ports._api, "patch", patch)
+    monkeypatch.setattr(cluster_ports, "_TURN_SECONDS", patience)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(ports.save_request, "a", "first", Request("unmap", "v0"))
+        try:
+            hangs.wait()
+            ports.save_request(node, "second", Request("unmap", "v1"))
+        finally:
+            is_over.set()
+    assert list(ports.requests(node)) == ["second"]
 
 
 def test_a_login_is_sealed_to_the_node_and_goes_with_its_volume(world):
