@@ -58,8 +58,9 @@ lint: $(VENV)/dev.done
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+# Two workers a core, as the backends' tests often wait for a stand-in.
 test-unit: $(VENV)/dev.done
-	$(PYTHON) -m pytest -m 'not host and not long' --numprocesses=auto --maxprocesses=8 --dist=worksteal
+	$(PYTHON) -m pytest -m 'not host and not long' -n $$((2 * $$(nproc))) --maxprocesses=8 --dist=worksteal
 
 test-host: loop-devices build/lab.done
 	$(PYTEST) $(THE_REST) $(addprefix --ignore=tests/,$(LABS))
