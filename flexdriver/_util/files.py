@@ -58,31 +58,36 @@ def _range_locked(descriptor: int, home: Path, path: Path, shared: bool) -> Iter
 
     Every holder locks the first of the path's two bytes, and an exclusive one the second too.
     """
-    own = _first_byte(home, path), 1 if shared else 2
+    # Each folder from home up, with path's first byte in it. Bytes, as pathlib would double a lock's cost.
+    parts = bytes(path).split(b"/")
+    (_, own), *above = (
+        (b"/".join(parts[:depth]) or b"/", _first_byte(b"/".join(parts[depth:])))
+        for depth in range(len(home.parts), 0, -1)
+    )
+    length = 1 if shared else 2
 
-    def give_way(descriptor: int, folder: Path) -> None:
-        rivals = _first_byte(folder, path) + shared, 1
-        if _lock_range(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, *rivals) != fcntl.F_UNLCK:
+    def give_way(descriptor: int, first: int) -> None:
+        if _lock_range(descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, first + shared, 1) != fcntl.F_UNLCK:
             raise BlockingIOError
 
     with _one_thread:  # Or a crowd of threads could give way to each other again and again.
-        give_way(descriptor, home)
-        _lock_range(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, *own)
+        give_way(descriptor, own)
+        _lock_range(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, own, length)
     try:
-        give_way(descriptor, home)
+        give_way(descriptor, own)
         # One who could not make the folder has locked the nearest that there was.
-        for folder in set(path.parents) - {home}:
+        for folder, first in above:
             with suppress(FileNotFoundError, PermissionError), opened(folder, _FOLDER) as other:
-                give_way(other, folder)
+                give_way(other, first)
         yield
     finally:
-        _lock_range(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, *own)
+        _lock_range(descriptor, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, own, length)
 
 
-def _first_byte(folder: Path, path: Path) -> int:
-    """Relative to folder, which a container may see under another name."""
+def _first_byte(relative: bytes) -> int:
+    """From the path relative to the folder, which a container may see under another name."""
     # Not hashlib, which would load OpenSSL into every call-out. Two paths with one sum only share a lock.
-    return zlib.crc32(bytes(path.relative_to(folder))) * 2
+    return zlib.crc32(relative) * 2
 
 
 def _lock_range(descriptor: int, command: int, kind: int, start: int, length: int) -> int:
@@ -160,7 +165,7 @@ def socket_address(path: Path) -> Iterator[str]:
 
 
 @contextmanager
-def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+def opened(path: Path | bytes, flags: int = os.O_RDONLY) -> Iterator[int]:
     descriptor = os.open(path, flags, 0o600)
     try:
         yield descriptor

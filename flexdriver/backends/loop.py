@@ -185,9 +185,12 @@ class LoopBackend(Backend[LoopSettings]):
         return [Finding("error", f"backend {self.context.name}", "cannot open /dev/loop-control", remedy)]
 
     def _holders(self, volume: Volume) -> list[Holder]:
-        for device in self._devices(volume):
+        devices = self._devices(volume)
+        for device in devices:
             if device.fenced:  # An unmap was killed after its fence, and its repeat will find no holder.
                 loopdev.free(device)
+        if holders := [_holder(device) for device in devices if not device.fenced]:
+            return holders
         for _ in attempts(2):  # The kernel closes a freed device's file a moment later.
             devices = self._devices(volume)
             if devices or not _is_locked(_image(self.folder, volume.name)):
