@@ -58,7 +58,7 @@ def _range_locked(descriptor: int, home: Path, path: Path, shared: bool) -> Iter
 
     Every holder locks the first of the path's two bytes, and an exclusive one the second too.
     """
-    # Each folder from home up, with path's first byte in it. Bytes, as pathlib would double a lock's cost.
+    # Each folder from home up, with path's first byte in it. Bytes, as pathlib is slow for this.
     parts = bytes(path).split(b"/")
     (_, own), *above = (
         (b"/".join(parts[:depth]) or b"/", _first_byte(b"/".join(parts[depth:])))

@@ -17,14 +17,12 @@ from flexdriver.controller.pause import Pause
 from flexdriver.controller.volume_records import VolumeRecords
 from flexdriver.errors import AbsentError, BusyError, DisputedError, RefusedError
 from flexdriver.kube import objects
-from flexdriver.kube.api import Api, ConflictError
+from flexdriver.kube.api import TIMEOUT, Api, ConflictError
 from flexdriver.kube.cache import Cache
 from flexdriver.kube.records import Answer, HeldList, NodeRecord
 from flexdriver.locator import Chap, Locator
 
 ProofOfOff = Callable[[AnyBackend, Host], bool]
-
-_TURN_SECONDS = 10
 
 
 class ClusterPorts(VolumeRecords, Ports):
@@ -251,7 +249,7 @@ class ClusterPorts(VolumeRecords, Ports):
         Turns only save that work, so a write that hangs is not waited for to the end.
         """
         turn = self._turns.setdefault(node, threading.RLock())
-        has_turn = turn.acquire(timeout=_TURN_SECONDS)
+        has_turn = turn.acquire(timeout=TIMEOUT)
         try:
             yield
         finally:
