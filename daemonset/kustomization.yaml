@@ -4,12 +4,13 @@ kind: Kustomization
 resources:
   - base
 components:
+  # - components/csi # For CSI beside FlexVolume, with both in cluster.front_ends.
   - components/admission-policies # Needs Kubernetes 1.30; on an older one, delete this line.
 
 images:
   - name: flexdriver
     newName: registry.example.com/flexdriver
-    newTag: 1.1.0
+    newTag: 1.2.0
 
 configMapGenerator:
   - name: flexdriver

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,8 +14,10 @@ from flexdriver.units import Duration, parse_duration
 
 DEFAULT_PATH = Path("/etc/flexdriver/config.toml")
 MAX_BYTES = 2**20
+CSI_SUFFIX = ".flexdriver.io"
 
 Table = dict[str, Any]
+FrontEndName = Literal["flexvolume", "csi"]
 T = TypeVar("T")
 
 _WORD = "[A-Za-z0-9](?:[A-Za-z0-9._-]{0,61}[A-Za-z0-9])?"
@@ -33,6 +35,8 @@ class ClusterConfig(Struct, frozen=True):
     leader_lease: Annotated[str, Meta(pattern="^([^/]+/[^/]+)?$")] = "kube-system/kube-controller-manager"
     """The controller-manager's Lease; empty where it runs with no election."""
     agent_timeout: Duration = Duration(30)
+    front_ends: Annotated[tuple[FrontEndName, ...], Meta(min_length=1)] = ("flexvolume",)
+    kubelet_dir: Path = Path("/var/lib/kubelet")
 
 
 class CommonKeys(Struct, frozen=True):
@@ -51,6 +55,10 @@ class BackendConfig(CommonKeys, frozen=True, kw_only=True):
     settings: Table = {}
     """The remaining keys. Only the backend knows them, and nodes never load a backend."""
 
+    @property
+    def csi_driver(self) -> str:
+        return self.name.lower().replace("_", "-") + CSI_SUFFIX
+
 
 class Config(Struct, frozen=True):
     state_dir: Path = Path("/var/lib/flexdriver")
@@ -60,6 +68,10 @@ class Config(Struct, frozen=True):
     failover: Table = {}
     """Left as typed, like each backend's table, so that only the code that needs it is loaded."""
     backends: dict[str, Table] = {}
+
+    def serves(self, front_end: FrontEndName) -> bool:
+        """Say whether this is a cluster's config that has this front end."""
+        return self.cluster is not None and front_end in self.cluster.front_ends
 
     def all_backends(self) -> list[BackendConfig]:
         if self.cluster and not self.backends:

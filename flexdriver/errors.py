@@ -36,6 +36,10 @@ class RefusedError(DriverError):
     """Nothing was done, and nothing will be until something else changes."""
 
 
+class ExistsError(RefusedError):
+    """Something of that name exists, and is not what was asked for."""
+
+
 class MayStillRunError(RefusedError):
     """The storage has lost track of a machine that may go on writing. It takes proof that it is off."""
 

@@ -4,15 +4,17 @@
 #   flexdriver-pod installer        install the driver, and follow the ConfigMap
 #   flexdriver-pod ready            the installer's readiness probe
 #   flexdriver-pod agent            run the agent on the host, from the installed bundle
-#   flexdriver-pod controller       run the controller on the installed config
+#   flexdriver-pod controller       run the controller on the last good config
 #   flexdriver-pod host ARGS...     run the installed flexdriver on the host, such as: host doctor --machine
 #   flexdriver-pod uninstall        remove the driver from the host
 #
-# The host's plugin directory is $PLUGIN_DIR, and is mounted here at /plugins.
+# The host's plugin directory is $PLUGIN_DIR, and is mounted here at /plugins. With CSI alone it is a
+# folder that Kubernetes does not know, and the controller has the ConfigMap in its place.
 set -eu
 
 NODE_BUNDLE=/opt/flexdriver/node
 CONFIG=/config/config.toml
+GOOD_CONFIG=/etc/flexdriver/config.toml
 STATUS=/run/flexdriver-pod # Shared by the containers of one pod.
 POLL_SECONDS=2
 POLLS_BEFORE_RETRY=15
@@ -89,11 +91,31 @@ agent() {
     wait $!
 }
 
+keep_if_good() { # CONFIG-FILE
+    FLEXDRIVER_CONFIG=$1 flexdriver config check --cluster >&2 &&
+        cp "$1" "$GOOD_CONFIG.new" && mv -f "$GOOD_CONFIG.new" "$GOOD_CONFIG"
+}
+
+follow_config() { # VERSION-SEEN
+    seen=$1
+    while sleep $POLL_SECONDS; do
+        version=$(realpath -m "$CONFIG")
+        [ "$version" = "$seen" ] || keep_if_good "$version" || say "keeping the last good config"
+        seen=$version
+    done
+}
+
 controller() {
-    # The installed config, not the ConfigMap: it is the last good one, so a restart cannot fail on it.
-    folder=$(wait_for_install)
-    ln -sfT "/plugins/$folder/.config.toml" /etc/flexdriver/config.toml
-    exec flexdriver controller --plugin-dir /plugins
+    # Never the ConfigMap itself, so that a restart cannot fail on a wrong one.
+    if [ -e "$CONFIG" ]; then
+        version=$(realpath -m "$CONFIG")
+        keep_if_good "$version" || [ -e "$GOOD_CONFIG" ]
+        follow_config "$version" &
+    else
+        folder=$(wait_for_install)
+        ln -sfT "/plugins/$folder/.config.toml" "$GOOD_CONFIG"
+    fi
+    exec flexdriver controller --plugin-dir /plugins "$@"
 }
 
 uninstall() {

@@ -34,9 +34,9 @@ UNUSED_SITE_FILES = (
 )
 # Kept compressed, for the bundle's size. A node's call-outs have no need of them.
 ZIPPED_PACKAGES = """
-    anyio asyncio cffi email h11 h2 hpack html http httpcore2 httpx2 idna lightkube markdown_it
-    multiprocessing prometheus_client pycparser pygments requests rich unittest urllib3 wsgiref
-    wsproto xml xmlrpc
+    anyio asyncio cffi email grpclib h11 h2 hpack html http httpcore2 httpx2 idna lightkube markdown_it
+    multiprocessing prometheus_client pure_protobuf pycparser pygments requests rich unittest
+    urllib3 wsgiref wsproto xml xmlrpc
 """.split()  # noqa: SIM905
 # Of botocore's 400 service models, the EBS backend and its credential providers need these.
 BOTOCORE_SERVICES = {"ec2", "signin", "sso", "sso-oidc", "sts"}

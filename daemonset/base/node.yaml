@@ -9,7 +9,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: node}
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 25%} # Mounted volumes do not depend on these pods.
+    rollingUpdate: {maxUnavailable: 25%} # Running pods do not depend on these.
   template:
     metadata:
       labels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: node}

@@ -3,7 +3,7 @@ apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:
   name: flexdriver
-provisioner: flexdriver/loop # The driver's name: flexdriver/NAME for [backends.NAME].
+provisioner: flexdriver/loop # For [backends.NAME]: flexdriver/NAME, or with CSI NAME.flexdriver.io.
 reclaimPolicy: Delete
 allowVolumeExpansion: true
 volumeBindingMode: WaitForFirstConsumer

@@ -8,6 +8,7 @@ OPERATOR_COMMANDS = (
     "explain",
     "failover",
     "fence",
+    "migrate",
     "selftest",
     "snapshot",
     "status",

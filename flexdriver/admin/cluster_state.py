@@ -7,13 +7,15 @@ from typing import TypeVar
 import msgspec
 
 from flexdriver._util.names import UBIQUITY_DRIVER
-from flexdriver.admin.storage import InspectStorage, StorageReport
+from flexdriver.admin.storage import InspectStorage, Storage, StorageReport
 from flexdriver.admin.tasks import run_in_controller
+from flexdriver.config import CSI_SUFFIX
 from flexdriver.controller.failover.keys import quarantine_of
 from flexdriver.controller.leadership import master_of
 from flexdriver.errors import DriverError
 from flexdriver.findings import Finding
 from flexdriver.kube.api import Api, UnreadableError
+from flexdriver.kube.drivers import Drivers
 from flexdriver.kube.objects import (
     Condition,
     Event,
@@ -50,8 +52,29 @@ class ClusterState:
 
     def is_ours(self, driver: str) -> bool:
         """Say whether a driver is, or is evidently meant to be, one of this installation's."""
-        known = self.report.drivers if self.report else [UBIQUITY_DRIVER]
-        return driver in known or driver.startswith("flexdriver/")
+        known = self.drivers if self.report else [UBIQUITY_DRIVER]
+        return driver in known or driver.startswith("flexdriver/") or driver.endswith(CSI_SUFFIX)
+
+    def storage_of(self, driver: str) -> Storage | None:
+        """driver is spelled as in a PV or a class."""
+        return self.report.drivers.get(self.drivers.of(driver)) if self.report else None
+
+    @cached_property
+    def drivers(self) -> Drivers:
+        storages = self.report.drivers if self.report else {}
+        return Drivers({driver: each.csi_driver or driver for driver, each in storages.items()})
+
+    @cached_property
+    def front_ends(self) -> tuple[str, ...]:
+        """With no controller to ask, its pods tell: only that for CSI alone is a Deployment."""
+        if self.report:
+            return self.report.front_ends
+        owners = {
+            owner.kind
+            for pod in self.driver_pods.get("controller", [])
+            for owner in pod.metadata.owner_references
+        }
+        return ("csi",) if owners == {"ReplicaSet"} else ("flexvolume",)
 
     def pv_of(self, claim: PersistentVolumeClaim) -> PersistentVolume | None:
         return self.pvs.get(claim.spec.volume_name)
@@ -69,8 +92,7 @@ class ClusterState:
         return self._nodes_by_attachment.get(pv.attachment, [])
 
     def is_down(self, node: str) -> bool:
-        ready = condition(self.nodes[node].status.conditions, "Ready") if node in self.nodes else None
-        return ready is None or ready.status != "True"
+        return not (node in self.nodes and self.nodes[node].is_ready)
 
     def is_quarantined(self, node: str) -> bool:
         return node in self.nodes and quarantine_of(self.nodes[node]) is not None
@@ -95,9 +117,8 @@ class ClusterState:
         """flexdriver's own pods, by component: "node" or "controller"."""
         pods: dict[str, list[Pod]] = {}
         for pod in self.pods.values():
-            labels = pod.metadata.labels
-            if labels.get("app.kubernetes.io/name") == "flexdriver":
-                pods.setdefault(labels.get("app.kubernetes.io/component", ""), []).append(pod)
+            if pod.component:
+                pods.setdefault(pod.component, []).append(pod)
         return pods
 
     @cached_property

@@ -8,10 +8,11 @@ from flexdriver.backends import uses_san
 from flexdriver.controller.provisioning.grower import OWED
 from flexdriver.errors import DisputedError
 from flexdriver.findings import Finding
-from flexdriver.kube.objects import PersistentVolume, Pod, StorageClass
+from flexdriver.kube.objects import PersistentVolume, Pod, StorageClass, front_end_of
 
 MASTER_SUBJECTS = ("kube-controller-manager", "controller")
 """An agent's findings about these concern every node."""
+_MASTER_LABELS = frozenset(f"node-role.kubernetes.io/{role}" for role in ("control-plane", "master"))
 
 
 def cluster_findings(cluster: ClusterState) -> Iterator[Finding]:
@@ -19,7 +20,7 @@ def cluster_findings(cluster: ClusterState) -> Iterator[Finding]:
     for error in cluster.unreadable:
         yield Finding("error", "cluster", *str(error).rsplit("; ", 1))
     for node in sorted(cluster.nodes):
-        yield from node_faults(cluster, node)
+        yield from node_faults(cluster, node) if _may_need_driver(cluster, node) else ()
     yield from _shared_initiators(cluster)
     yield from storage_findings(cluster.report) if cluster.report else ()
     for storage_class in cluster.classes.values():
@@ -27,6 +28,17 @@ def cluster_findings(cluster: ClusterState) -> Iterator[Finding]:
     for pv in cluster.pvs.values():
         yield from pv_faults(cluster, pv)
         yield from _refused_changes(cluster, pv) if cluster.is_ours(pv.driver) else ()
+
+
+def _may_need_driver(cluster: ClusterState, node: str) -> bool:
+    """With CSI alone, a master gets no agent, and needs none until it runs a pod with one of our volumes."""
+    if "flexvolume" in cluster.front_ends or _MASTER_LABELS.isdisjoint(cluster.nodes[node].metadata.labels):
+        return True
+    pods = [pod for pod in cluster.pods.values() if pod.spec.node_name == node]
+    pvs = (cluster.pv_of(claim) for pod in pods for claim in map(cluster.claims.get, pod.claims) if claim)
+    return any(pod.component == "node" for pod in pods) or any(
+        pv and cluster.is_ours(pv.driver) for pv in pvs
+    )
 
 
 def storage_findings(report: StorageReport) -> Iterator[Finding]:
@@ -47,7 +59,10 @@ def master_faults(cluster: ClusterState) -> Iterator[Finding]:
             for finding in cluster.agent_findings(node):
                 if finding.subject in MASTER_SUBJECTS:
                     yield _on(node, finding)
-    if cluster.report is None:
+    if cluster.report is None and "flexvolume" not in cluster.front_ends:
+        remedy = "kubectl logs -n flexdriver deployment/flexdriver-controller"
+        yield Finding("error", "controller", "no flexdriver controller answers", remedy)
+    elif cluster.report is None:
         where = f"the leading master, {cluster.leader}" if cluster.leader else "the master"
         yield Finding(
             "error",
@@ -120,10 +135,10 @@ def class_faults(cluster: ClusterState, storage_class: StorageClass) -> Iterator
 def pv_faults(cluster: ClusterState, pv: PersistentVolume) -> Iterator[Finding]:
     subject = f"PV {pv.name}"
     yield from _unknown_driver(cluster, subject, pv.driver)
-    if cluster.is_ours(pv.driver) and pv.spec.mount_options:
+    if cluster.is_ours(pv.driver) and pv.spec.flex_volume and pv.spec.mount_options:
         remedy = "make the PV anew, with them in flexVolume.options.mountOptions"
         yield Finding("error", subject, "has spec.mountOptions, which kubelet refuses for FlexVolume", remedy)
-    storage = cluster.report.drivers.get(pv.driver) if cluster.report else None
+    storage = cluster.storage_of(pv.driver)
     if storage and not storage.error and pv.volume not in storage.volumes:
         yield Finding(
             "warning" if pv.status.phase == "Released" else "error",
@@ -147,9 +162,16 @@ def _refused_changes(cluster: ClusterState, pv: PersistentVolume) -> Iterator[Fi
 
 
 def _unknown_driver(cluster: ClusterState, subject: str, driver: str) -> Iterator[Finding]:
-    if cluster.report and cluster.is_ours(driver) and driver not in cluster.report.drivers:
-        remedy = f"use one of {', '.join(cluster.report.drivers)}, or add the backend to the config"
+    if not (cluster.report and cluster.is_ours(driver)):
+        return
+    if driver not in cluster.drivers:
+        names = (name for each in cluster.report.drivers for name in cluster.drivers.names(each))
+        served = dict.fromkeys(name for name in names if front_end_of(name) in cluster.front_ends)
+        remedy = f"use one of {', '.join(served)}, or add the backend to the config"
         yield Finding("error", subject, f"names the driver {driver}, which no backend has", remedy)
+    elif (front_end := front_end_of(driver)) not in cluster.front_ends:
+        remedy = f'add "{front_end}" to cluster.front_ends, with its manifests'
+        yield Finding("error", subject, f"names the driver {driver}, whose front end is not served", remedy)
 
 
 def _shared_initiators(cluster: ClusterState) -> Iterator[Finding]:

@@ -138,12 +138,12 @@ def _volume_fault(cluster: ClusterState, pv: PersistentVolume) -> _Cause | None:
         return None
     if fault := next(doctor.pv_faults(cluster, pv), None):
         return _Cause(f"the {fault.subject} {fault.message}", fault.remedy)
-    storage = cluster.report.drivers[pv.driver] if cluster.report else None
+    storage = cluster.storage_of(pv.driver)
     return _Cause(storage.error, BACKEND_REMEDY) if storage and storage.error else None
 
 
 def _holders(cluster: ClusterState, pv: PersistentVolume) -> list[str] | None:
-    return cluster.report.drivers[pv.driver].volumes[pv.volume].holders if cluster.report else None
+    return storage.volumes[pv.volume].holders if (storage := cluster.storage_of(pv.driver)) else None
 
 
 def _held_elsewhere(cluster: ClusterState, pv: PersistentVolume, holder: str) -> _Cause:
@@ -196,7 +196,9 @@ def _not_mounted(cluster: ClusterState, pod: Pod, pv: PersistentVolume) -> _Caus
 
 def _is_mounted(cluster: ClusterState, node: str, pv: PersistentVolume) -> bool:
     volumes = cluster.records[node].status.volumes.values() if node in cluster.records else ()
-    return any(each.pv == pv.name and each.mounted and not each.dead for listed in volumes for each in listed)
+    return any(
+        each.pv == pv.handle and each.mounted and not each.dead for listed in volumes for each in listed
+    )
 
 
 def _of_claim(cluster: ClusterState, claim: PersistentVolumeClaim) -> Iterator[Obstacle]:
@@ -208,7 +210,10 @@ def _of_claim(cluster: ClusterState, claim: PersistentVolumeClaim) -> Iterator[O
         return
     name, wanted = claim.class_name, claim.spec.volume_name
     storage_class = cluster.classes.get(name)
-    if wanted or not name:
+    if claim.status.phase == "Lost":
+        remedy = f"if `flexdriver migrate` was interrupted, run it again; else make the PV {wanted} anew"
+        yield _Cause(f"its PV {wanted} has gone, or belongs to another claim", remedy).at("bind", claim)
+    elif wanted or not name:
         lacking = f"the PV {wanted} does not exist or is taken" if wanted else "no PV fits it"
         why = cluster.last_warning(claim) or lacking
         yield _Cause(why, "kubectl get pv; create one that fits, or name a StorageClass").at("bind", claim)

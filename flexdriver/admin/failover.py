@@ -198,7 +198,9 @@ class CheckFailover(Operation[list[Finding]], frozen=True):
             message = (
                 f"no probe has ever been answered by {', '.join(unprobed)}; their pods move only once evicted"
             )
-            findings.append(Finding("warning", "failover", message, "let the masters reach kubelet's port"))
+            findings.append(
+                Finding("warning", "failover", message, "let the controllers reach kubelet's port")
+            )
         for name, trouble in sorted(failover.monitor.troubles.copy().items()):
             findings += [Finding("error", f"node {name}", f"cannot move {why}") for why in trouble.failures]
             findings += [Finding("error", f"node {name}", why) for why in trouble.blocks]

@@ -1,6 +1,6 @@
 """Asks the API server whether flexdriver's accounts may do what they must, and no more."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -30,16 +30,27 @@ NEEDS = {
         "noderecords.flexdriver.io/status": "patch",
     },
 }
+CSI_NEEDS = {
+    "flexdriver-controller": {
+        "volumeattachments.storage.k8s.io": "watch patch delete",
+        "volumeattachments.storage.k8s.io/status": "patch",
+        "volumesnapshotcontents.snapshot.storage.k8s.io": "watch patch",
+    },
+    "flexdriver-agent": {"nodes": "get"},
+}
 _POLICIES = {
     "flexdriver-own-record": "a compromised node could answer for another, and so defeat its cleaning",
     "flexdriver-no-inline-volumes": "whoever may create a pod can mount any volume by naming it inline",
 }
-_REAPPLY = "apply the manifests again: kubectl apply -k daemonset"
+_REAPPLY = "apply the manifests again, with `kubectl apply -k` or `helm upgrade`"
 
 
-def permission_findings(api: Api, namespace: str) -> Iterator[Finding]:
+def permission_findings(api: Api, namespace: str, csi_drivers: Collection[str] = ()) -> Iterator[Finding]:
     try:
-        for account, needs in NEEDS.items():
+        for driver in csi_drivers:
+            yield from _csi_driver_faults(api, driver)
+        for account, always in NEEDS.items():
+            needs = always | CSI_NEEDS[account] if csi_drivers else always
             user = f"system:serviceaccount:{namespace}:{account}"
             wanted = [(verb, resource) for resource, verbs in needs.items() for verb in verbs.split()]
             if denied := [
@@ -52,6 +63,22 @@ def permission_findings(api: Api, namespace: str) -> Iterator[Finding]:
                 yield Finding("warning", "admission", f"without the policy {policy}, {cost}", remedy)
     except RefusedError as error:
         yield Finding("warning", "RBAC", f"not checked: {error}", "run doctor as a cluster admin")
+
+
+def _csi_driver_faults(api: Api, driver: str) -> Iterator[Finding]:
+    subject, remedy = (
+        f"CSIDriver {driver}",
+        "make it from daemonset/components/csi/driver.yaml, with this name",
+    )
+    try:
+        spec = msgspec.json.decode(api.request("GET", f"/apis/storage.k8s.io/v1/csidrivers/{driver}"))["spec"]
+    except AbsentError:
+        yield Finding("warning", subject, "does not exist, so kubelet may not apply fsGroup", remedy)
+        return
+    if not spec.get("attachRequired", True):
+        yield Finding(
+            "error", subject, "has attachRequired: false, so no volume is attached", f"delete it; {remedy}"
+        )
 
 
 def _may(api: Api, user: str, verb: str, target: str) -> bool:

@@ -21,7 +21,7 @@ class StatusRow(Struct, frozen=True):
 
 def status_rows(cluster: ClusterState) -> list[StatusRow]:
     rows = [_of_pv(cluster, pv) for pv in cluster.pvs.values() if cluster.is_ours(pv.driver)]
-    known = {(row.driver, row.volume) for row in rows}
+    known = {(cluster.drivers.of(row.driver), row.volume) for row in rows}
     for driver, storage in cluster.report.drivers.items() if cluster.report else ():
         rows += [
             StatusRow(volume.name, driver, None, None, [], [], volume.holders, "orphan: no PV")
@@ -45,7 +45,7 @@ def _on_storage(
 ) -> tuple[list[str] | None, str | None]:
     if cluster.report is None:
         return None, None
-    storage = cluster.report.drivers.get(pv.driver)
+    storage = cluster.storage_of(pv.driver)
     if storage is None:
         return None, "no backend has this driver name"
     if storage.error:

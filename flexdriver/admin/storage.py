@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flexdriver import __version__
 from flexdriver.admin.operation import Operation, OperationContext
 from flexdriver.admin.volumes import VolumeRow, list_volumes
+from flexdriver.config import BackendConfig, ClusterConfig
 from flexdriver.control.attacher import Attacher
 from flexdriver.errors import DriverError, describe
 from flexdriver.findings import Finding
@@ -21,6 +23,8 @@ class Storage(Struct, frozen=True):
     error: str = ""
     """Why the volumes are unknown."""
     findings: list[Finding] = []
+    csi_driver: str = ""
+    lacks: list[str] = []
 
 
 class StorageReport(Struct, frozen=True):
@@ -28,6 +32,8 @@ class StorageReport(Struct, frozen=True):
     drivers: dict[str, Storage]
     findings: list[Finding] = []
     """The controller's own: what it has refused or stopped."""
+    front_ends: tuple[str, ...] = ("flexvolume",)
+    namespace: str = "flexdriver"
 
 
 class InspectStorage(Operation[StorageReport], frozen=True):
@@ -37,19 +43,24 @@ class InspectStorage(Operation[StorageReport], frozen=True):
     """Also look at each storage's settings."""
 
     def run(self, context: OperationContext) -> StorageReport:
-        types = {backend.driver: backend.type for backend in context.config.all_backends()}
+        cluster = context.config.cluster or ClusterConfig()
         drivers = {
-            driver: self._inspect(driver, types[driver], each) for driver, each in context.attachers.items()
+            each.driver: self._inspect(each, context.attachers[each.driver])
+            for each in context.config.all_backends()
         }
-        return StorageReport(__version__, drivers, list(_own_findings(context)))
+        findings = list(_own_findings(context))
+        return StorageReport(__version__, drivers, findings, cluster.front_ends, cluster.namespace)
 
-    def _inspect(self, driver: str, kind: str, attacher: Attacher) -> Storage:
+    def _inspect(self, backend: BackendConfig, attacher: Attacher) -> Storage:
+        known = Storage(
+            backend.name, backend.type, csi_driver=backend.csi_driver, lacks=sorted(attacher.backend.lacks)
+        )
         try:
             findings = attacher.backend.check() if self.check else []
-            volumes = {row.name: row for row in list_volumes(driver, attacher)}
+            volumes = {row.name: row for row in list_volumes(backend.driver, attacher)}
         except Exception as error:
-            return Storage(attacher.ports.backend, kind, error=describe(error))
-        return Storage(attacher.ports.backend, kind, volumes, findings=findings)
+            return replace(known, error=describe(error))
+        return replace(known, volumes=volumes, findings=findings)
 
 
 def _own_findings(context: OperationContext) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from flexdriver.admin.operation import Operation, OperationContext
 from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.volumes import Volumes
+from flexdriver.controller.provisioning import identity
 from flexdriver.errors import InputError, RefusedError
 from flexdriver.units import GIB, MIB, format_size, round_up
 
@@ -73,9 +74,7 @@ class DeleteVolume(Operation[bool], frozen=True):
 
     def run(self, context: OperationContext) -> bool:
         driver = context.config.backend(context.backend).driver
-        if context.controller and (
-            users := context.controller.runtime.cache.pvs_by_volume[f"{driver}/{self.name}"]
-        ):
+        if context.controller and (users := context.controller.runtime.cache.pvs_of(driver, self.name)):
             raise RefusedError(f"the volume {self.name} belongs to the PV {users[0].name}; delete that first")
         return Volumes(context.attacher).delete(self.name)
 
@@ -94,7 +93,10 @@ class CreateSnapshot(Operation[Snapshot], frozen=True):
     name: str
 
     def run(self, context: OperationContext) -> Snapshot:
-        return Volumes(context.attacher).create_snapshot(self.volume, self.name)
+        driver = context.config.backend(context.backend).driver
+        pvs = context.controller.runtime.cache.pvs_of(driver, self.volume) if context.controller else []
+        facts = identity.snapshot_facts(context.attacher, pvs)
+        return Volumes(context.attacher).create_snapshot(self.volume, self.name, facts)
 
 
 class ListSnapshots(Operation[list[Snapshot]], frozen=True):

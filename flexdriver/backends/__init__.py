@@ -40,6 +40,14 @@ def uses_san(kind: str) -> bool:
     return False
 
 
+def volume_limit(backend: BackendConfig) -> int:
+    """Likewise 0, which is no limit, for one that cannot be loaded here."""
+    with suppress(Exception):
+        kind = backend_class(backend)
+        return kind.volume_limit(convert(backend.settings, kind.Settings))
+    return 0
+
+
 def open_backend(
     config: Config, backend: BackendConfig, read_secret: SecretReader | None = None
 ) -> AnyBackend:

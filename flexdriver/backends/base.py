@@ -129,6 +129,11 @@ class Backend(ABC, Generic[S]):
         self.context = context
         self.settings = settings
 
+    @classmethod
+    def volume_limit(cls, settings: S) -> int:
+        """Return how many volumes the machine that runs this can have attached; 0 if there is no limit."""
+        return 0
+
     # Volumes
 
     @abstractmethod

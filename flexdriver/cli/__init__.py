@@ -60,7 +60,7 @@ class _Commands(click.Group):
 @click.option("--context", metavar="NAME", help="The kubeconfig's context to use.")
 @click.version_option(__version__, message="flexdriver %(version)s")
 def cli(**_: object) -> None:
-    """A FlexVolume driver that moves a dead node's volumes by itself.
+    """A FlexVolume and CSI driver that moves a dead node's volumes by itself.
 
     \b
     Example:

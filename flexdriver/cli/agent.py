@@ -15,7 +15,7 @@ from flexdriver._util import logs
     help="The folder with the pod's token, where it is not at its usual path.",
 )
 def agent(service_account: Path | None) -> None:
-    """Report this node's identity and remove its stale devices.
+    """Report this node's identity, remove its stale devices, and serve CSI.
 
     It runs in the host's mount namespace, and copies the driver's log to its output.
 
@@ -24,8 +24,9 @@ def agent(service_account: Path | None) -> None:
       FLEXDRIVER_NODE=worker1 flexdriver agent
     """
     from flexdriver.admin.machine import machine_findings
+    from flexdriver.csi.node_plugins import NodePlugins
     from flexdriver.flex.checks import plugin_findings
     from flexdriver.node.agent.process import Agent
 
     logs.log_to_stderr()
-    Agent(service_account, checks=(machine_findings, plugin_findings)).run()
+    Agent(service_account, checks=(machine_findings, plugin_findings), front_end=NodePlugins).run()

@@ -1,5 +1,6 @@
 """flexdriver controller"""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -16,16 +17,31 @@ from flexdriver.flex.paths import DEFAULT_PLUGIN_DIR
     show_default=True,
     help="The controller-manager's FlexVolume directory.",
 )
-def controller(plugin_dir: Path) -> None:
-    """Attach, fail over and provision, on a master.
+@click.option(
+    "--csi-dir",
+    type=click.Path(path_type=Path, exists=True, file_okay=False),
+    metavar="DIR",
+    help="Also serve CSI's Controller service, at DIR/DRIVER.sock. Kubernetes does not need it.",
+)
+def controller(plugin_dir: Path, csi_dir: Path | None) -> None:
+    """Attach, fail over and provision.
 
     \b
     Example:
       FLEXDRIVER_CONFIG=/etc/flexdriver/config.toml flexdriver controller
     """
     from flexdriver.admin.dispatch import run_task
+    from flexdriver.controller.front_end import FrontEnd
     from flexdriver.controller.process import Controller
+    from flexdriver.controller.runtime import Runtime
+    from flexdriver.csi.front_end import CsiFrontEnd
     from flexdriver.flex.front_end import FlexFrontEnd
 
+    def front_ends(runtime: Runtime) -> Iterator[FrontEnd]:
+        if runtime.config.serves("flexvolume"):
+            yield FlexFrontEnd(runtime.attachers, plugin_dir)
+        if runtime.config.serves("csi"):
+            yield CsiFrontEnd(runtime, csi_dir)
+
     logs.log_to_stderr()
-    Controller(FlexFrontEnd(plugin_dir), run_task).run()
+    Controller(front_ends, run_task).run()

@@ -86,9 +86,9 @@ def _of_cluster() -> Iterator[Finding]:
         if cluster.report:
             yield from run_in_controller(api, CheckFailover())
         controllers = cluster.driver_pods.get("controller")
-        yield from permission_findings(
-            api, controllers[0].metadata.namespace if controllers else "flexdriver"
-        )
+        storages = cluster.report.drivers.values() if cluster.report and "csi" in cluster.front_ends else ()
+        namespace = controllers[0].metadata.namespace if controllers else "flexdriver"
+        yield from permission_findings(api, namespace, [each.csi_driver for each in storages])
     except DriverError as error:
         yield Finding(
             "error", "cluster", str(error), "to check only this machine: flexdriver doctor --machine"

@@ -1,15 +1,32 @@
 """A volume's life: made, grown, copied, adopted and deleted. Every step can be repeated."""
 
 from contextlib import suppress
+from datetime import UTC, datetime
 
+import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from flexdriver._util.names import check_name
 from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
-from flexdriver.errors import AbsentError, DisputedError, InputError, RefusedError
+from flexdriver.errors import AbsentError, DisputedError, ExistsError, InputError, RefusedError
 from flexdriver.notes import Origin, VolumeNote
 from flexdriver.units import format_size
+
+_SNAPSHOT = "snapshot+"
+"""Before a snapshot's name, in that of its note. No volume's name has a plus."""
+
+
+class SnapshotFacts(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """What the storage does not remember of a snapshot. It is stored, and any of it may be unknown."""
+
+    time: datetime | None = None
+    claim: str = ""
+    """NAMESPACE/NAME"""
+    fs_type: str = ""
+    volume_mode: str = ""
+    storage_class: str = ""
 
 
 class Volumes:
@@ -33,7 +50,7 @@ class Volumes:
                 # Noted first: afterwards nothing would tell a new volume from one that has been used.
                 self._note(new.name, self._origin(new), for_claim)
             elif existing and new.source and self._ports.note_of(existing).origin != "cloned":
-                raise RefusedError(f"the volume {new.name} exists already, and is not a copy")
+                raise ExistsError(f"the volume {new.name} exists already, and is not a copy")
             try:
                 volume = self._backend.create(new)
             except (InputError, RefusedError):
@@ -45,7 +62,7 @@ class Volumes:
             if (note := self._ports.note(new.name)) and not note.id:
                 self._ports.change_note(new.name, lambda note: replace(note, id=volume.id))
         if volume.size < new.size:
-            raise RefusedError(
+            raise ExistsError(
                 f"the volume {new.name} exists already, with {format_size(volume.size)}; "
                 "use `volume expand` to grow it"
             )
@@ -89,23 +106,44 @@ class Volumes:
             self._ports.check_acting()
             return self._backend.grow(volume, size)
 
-    def create_snapshot(self, volume: str, name: str) -> Snapshot:
+    def create_snapshot(self, volume: str, name: str, facts: SnapshotFacts | None = None) -> Snapshot:
         source = self._backend.find(check_name(volume, "volume"))
         with self._ports.lock_volume(f"{check_name(name, 'snapshot')}+snapshot"):
             self._ports.check_acting()
+            key = _SNAPSHOT + name
+            if self._snapshot(name) is None:  # Noted first: the storage may need many tries to finish it.
+                now = datetime.now(UTC).replace(microsecond=0)
+                details = msgspec.to_builtins(replace(facts or SnapshotFacts(), time=now))
+                self._ports.change_note(key, lambda _: VolumeNote(self._ports.backend, key, details=details))
             snapshot = self._backend.create_snapshot(source, name)
-        if snapshot.volume != source.name:
-            raise RefusedError(
-                f"the snapshot {name} exists already, of {snapshot.volume or 'another volume'}"
-            )
+            if snapshot.volume != source.name:
+                raise ExistsError(
+                    f"the snapshot {name} exists already, of {snapshot.volume or 'another volume'}"
+                )
+            if (note := self._ports.note(key)) and not note.id:
+                self._ports.change_note(key, lambda note: replace(note, id=snapshot.id))
         return snapshot
+
+    def snapshots(self) -> list[tuple[Snapshot, SnapshotFacts]]:
+        notes = {note.volume: note for note in self._ports.notes()}
+        found = sorted(self._backend.snapshots(), key=lambda each: each.name)
+        return [(each, _facts(each, notes.get(_SNAPSHOT + each.name))) for each in found]
+
+    def facts_of(self, snapshot: Snapshot) -> SnapshotFacts:
+        return _facts(snapshot, self._ports.note(_SNAPSHOT + snapshot.name))
+
+    def find_snapshot(self, name: str) -> Snapshot:
+        if found := self._snapshot(check_name(name, "snapshot")):
+            return found
+        raise AbsentError(f"there is no snapshot {name}")
 
     def delete_snapshot(self, name: str) -> bool:
         """Return False if it was already gone."""
-        snapshot = self._snapshot(name)
+        snapshot = self._snapshot(check_name(name, "snapshot"))
+        self._ports.check_acting()
         if snapshot:
-            self._ports.check_acting()
             self._backend.delete_snapshot(snapshot)
+        self._ports.forget(_SNAPSHOT + name)
         return snapshot is not None
 
     def source(self, reference: str) -> Volume | Snapshot:
@@ -144,3 +182,8 @@ class Volumes:
         self._ports.change_note(
             name, lambda _: VolumeNote(self._ports.backend, name, origin=origin, for_claim=for_claim)
         )
+
+
+def _facts(snapshot: Snapshot, note: VolumeNote | None) -> SnapshotFacts:
+    """A note about an earlier snapshot of that name counts as none."""
+    return msgspec.convert(note.details if note and note.id in ("", snapshot.id) else {}, SnapshotFacts)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from flexdriver._util.redaction import redact
 from flexdriver.backends import open_backend
 from flexdriver.config import (
+    CSI_SUFFIX,
     ClusterConfig,
     CommonKeys,
     Config,
@@ -26,6 +27,7 @@ from flexdriver.units import Duration
 
 _LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _OBJECT_NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+_MAX_CSI_NAME = 63
 _MAX_TIMEOUT = 30 * 365 * 86400  # Well within what the system's timers hold.
 _HOMES: dict[type[Struct], str] = {
     Config: "above the first table",
@@ -77,6 +79,8 @@ def _check_tables(table: Table, config: Config) -> Iterator[str]:
             )
         if not re.fullmatch(f"({_LABEL}/{_OBJECT_NAME})?", cluster.leader_lease):
             yield "cluster.leader_lease: no Lease can have that name, so every master's controller acts"
+    if config.serves("csi"):
+        _check_csi_names(config)
     yield from _check_keys(
         config.failover, "failover.", convert(config.failover, FailoverSettings, "failover")
     )
@@ -86,6 +90,19 @@ def _check_tables(table: Table, config: Config) -> Iterator[str]:
         with _blaming(where):
             settings = convert(backend.settings, open_backend(config, backend).Settings, where)
         yield from _check_keys(own, f"{where}.", convert(own, CommonKeys), settings)
+
+
+def _check_csi_names(config: Config) -> None:
+    owners: dict[str, str] = {}
+    for backend in config.all_backends():
+        name = backend.csi_driver
+        if len(name) > _MAX_CSI_NAME or not re.fullmatch(rf"{_LABEL}(\.{_LABEL})*", name):
+            raise InputError(
+                f"backends.{backend.name}: {name} cannot be a CSI driver's name; name the backend with up "
+                f"to {_MAX_CSI_NAME - len(CSI_SUFFIX)} letters, digits and '-'"
+            )
+        if (owner := owners.setdefault(name, backend.name)) != backend.name:
+            raise InputError(f"the backends {owner} and {backend.name} would both be the CSI driver {name}")
 
 
 def _check_urls(table: Table, prefix: str) -> None:

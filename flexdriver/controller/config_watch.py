@@ -14,11 +14,8 @@ from flexdriver.controller.runtime import Runtime
 from flexdriver.errors import DriverError, describe
 from flexdriver.findings import Finding
 from flexdriver.kube.cache import Cache
+from flexdriver.kube.objects import front_end_of
 
-ON_PURPOSE = (
-    "correct it; to take it up all the same: "
-    "kubectl rollout restart -n flexdriver daemonset/flexdriver-controller"
-)
 _ASK_AGAIN_AFTER = 30
 
 _NAMED = 3
@@ -46,9 +43,7 @@ class ConfigWatch:
             config, warnings = check_config(needs_cluster=True)
             if config == self._started_on:
                 errors = [Finding("error", "config", each, "correct it") for each in self._renamed]
-            elif not (
-                errors := [Finding("error", "config", each, ON_PURPOSE) for each in self._judge(config)]
-            ):
+            elif not (errors := [self._refusal(each) for each in self._judge(config)]):
                 return True
         except Exception as error:
             errors, warnings = [Finding("error", "config", describe(error), "correct it")], []
@@ -56,6 +51,12 @@ class ConfigWatch:
             [*errors, *(Finding("warning", "config", each, "correct or remove it") for each in warnings)]
         )
         return False
+
+    def _refusal(self, why: str) -> Finding:
+        cluster = self._runtime.cluster
+        kind = "daemonset" if "flexvolume" in cluster.front_ends else "deployment"
+        restart = f"kubectl rollout restart -n {cluster.namespace} {kind}/flexdriver-controller"
+        return Finding("error", "config", why, f"correct it; to take it up all the same: {restart}")
 
     def _judge(self, config: Config) -> list[str]:
         if not self._refused or self._refused[0] != config or self._refused[1] <= self._clock():
@@ -82,7 +83,7 @@ def objections(runtime: Runtime, new: Config) -> list[str]:
     found = (
         _objection(runtime, old, new, by_driver.get(old.driver)) for old in runtime.config.all_backends()
     )
-    return [each for each in found if each]
+    return [*filter(None, found), *_dropped_front_ends(runtime, new)]
 
 
 def with_recorded_names(config: Config, cache: Cache) -> tuple[Config, list[str]]:
@@ -135,12 +136,17 @@ def _changed_keys(old_config: Config, old: BackendConfig, config: Config, new: B
 
 
 def _attached(cache: Cache, driver: str) -> set[str]:
-    listed = (
-        each.name.rpartition("/") for node in cache.nodes.values() for each in node.status.volumes_attached
-    )
-    return {
-        pv.volume if (pv := cache.pvs.get(name)) else name for owner, _, name in listed if owner == driver
-    }
+    uses = (use for node in cache.nodes.values() for use in cache.drivers.attached_to(node))
+    return {pv.volume if (pv := cache.pv_for(use)) else use.pv for use in uses if use.driver == driver}
+
+
+def _dropped_front_ends(runtime: Runtime, new: Config) -> Iterator[str]:
+    cache = runtime.cache
+    listed = {each.name for node in cache.nodes.values() for each in node.status.volumes_attached}
+    pvs = [pv for pv in cache.pvs.values() if pv.driver in cache.drivers and pv.attachment in listed]
+    for name in runtime.cluster.front_ends:
+        if not new.serves(name) and (volumes := {pv.volume for pv in pvs if front_end_of(pv.driver) == name}):
+            yield f"cluster.front_ends no longer has {name}, and {_some(volumes)} is attached through it"
 
 
 def _names_in_use(cache: Cache) -> set[str]:
@@ -155,7 +161,7 @@ def _recorded_drivers(cache: Cache) -> Iterator[tuple[str, str]]:
     for record in cache.records.values():
         pvs += [(backend, pv) for backend, locators in record.spec.locators.items() for pv in locators]
         pvs += [(backend, each.pv) for backend, volumes in record.status.volumes.items() for each in volumes]
-    return ((backend, pv.driver) for backend, name in pvs if (pv := cache.pvs.get(name)))
+    return ((backend, cache.drivers.of(pv.driver)) for backend, name in pvs if (pv := cache.pvs.get(name)))
 
 
 def _noted(cache: Cache) -> list[tuple[str, str]]:

@@ -15,24 +15,30 @@ from flexdriver._util.threads import InTurn
 from flexdriver.backends.base import Holder
 from flexdriver.control.attacher import Attacher
 from flexdriver.controller.budget import MOST_NODES, WINDOW, Budget
-from flexdriver.controller.failover import metrics
+from flexdriver.controller.failover import edits, metrics
 from flexdriver.controller.failover.failover import Failover
 from flexdriver.controller.failover.jobs import Jobs
 from flexdriver.controller.failover.keys import quarantine_of
 from flexdriver.controller.failover.view import NodeView, view_of
-from flexdriver.controller.front_end import Use
 from flexdriver.errors import DisputedError, DriverError, describe
 from flexdriver.findings import Finding
+from flexdriver.kube.drivers import Use
 from flexdriver.kube.objects import Meta, Node, PersistentVolume, Pod
 from flexdriver.kube.records import Answer, NodeRecord
 from flexdriver.locator import Locator
 
-Kind = Literal["forgotten", "unmapped", "unreported", "unfinished"]
+Kind = Literal["forgotten", "unmapped", "unreported", "unfinished", "missing"]
 
-HARMLESS: Set[Kind] = {"unreported", "unfinished"}
+HARMLESS: Set[Kind] = {"unreported", "unfinished", "missing"}
 """Their repair is an attach that Kubernetes has asked for."""
 
-PATIENCE: Mapping[Kind, float] = {"forgotten": 60, "unmapped": 0, "unreported": 60, "unfinished": 60}
+PATIENCE: Mapping[Kind, float] = {
+    "forgotten": 60,
+    "unmapped": 0,
+    "unreported": 60,
+    "unfinished": 60,
+    "missing": 0,
+}
 """For how long each must be seen. Kubernetes' own attach and detach pass through most of them."""
 
 EVERY = 30
@@ -54,6 +60,7 @@ class Disagreement(Struct, frozen=True, order=True):
     unmapped: the node has it mounted, and the storage does not map it there.
     unreported: a pod waits for it, the storage maps it, and the Node's status does not say so.
     unfinished: a pod waits for it and the node holds it, but may not log in or has an outdated locator.
+    missing: a pod needs it and Kubernetes calls it attached, but the storage does not map it there.
     """
 
     kind: Kind
@@ -80,11 +87,14 @@ def disagreements(
     if running:
         found["unreported"] = (held & waiting) - view.attached
         # A fence that was broken off also locks out a pod that has run before.
-        staying = (pod for pod in view.pods if not pod.metadata.deletion_timestamp)
-        needed = waiting if can_fence else {use for pod in staying for use in view.uses(pod)}
+        staying = {use for pod in view.pods if not pod.metadata.deletion_timestamp for use in view.uses(pod)}
+        needed = waiting if can_fence else staying
         found["unfinished"] = (held & needed & view.attached) - view.mounted
         if not quarantine_of(view.node):  # Else the unmap was a fence, and Recovery sees to it.
             found["unmapped"] = view.mounted - view.dead_mounts - held
+            # Of a FlexVolume PV, Kubernetes itself asks the storage once a minute, and attaches again.
+            unasked = {use for use in staying if (pv := view.pv_for(use)) and pv.spec.csi}
+            found["missing"] = (unasked & view.attached) - held - view.mounted
     name = view.node.name
     return {
         Disagreement(kind, name, use) for kind, uses in found.items() for use in uses if use.driver == driver
@@ -194,7 +204,7 @@ class Drift:
         shared = {volume: holders for volume, holders in by_volume.items() if len(holders) > 1}
         metrics.SHARED.labels(attacher.ports.backend).set(len(shared))
         for volume, holders in shared.items():
-            for pv in self._runtime.cache.pvs_by_volume[f"{driver}/{volume}"]:
+            for pv in self._runtime.cache.pvs_of(driver, volume):
                 names = " and ".join(sorted(holder.name for holder in holders))
                 self._runtime.events.warning(pv, "SeveralHolders", f"the storage lets {names} write to it")
         return by_volume
@@ -206,7 +216,7 @@ class Drift:
         held: dict[str, set[Use]] = defaultdict(set)
         for volume, holders in by_volume.items():
             for node in filter(None, (self._node_of(attacher, holder) for holder in holders)):
-                held[node] |= {Use(driver, pv.name) for pv in self._pvs(driver, volume)}
+                held[node] |= self._uses(driver, volume)
         self._holding[driver] = set(held)
         return held
 
@@ -226,21 +236,21 @@ class Drift:
         return {each for each in found if each.kind != "forgotten" or self._twins(each.use) <= forgotten}
 
     def _try_repair(self, wrong: Disagreement, held: set[Use], outcome: _Outcome) -> None:
-        if (pv := self._runtime.cache.pvs.get(wrong.use.pv)) is None:
+        if (pv := self._runtime.cache.pv_for(wrong.use)) is None:
             return
         try:
             pods = partial(self._runtime.api.all, Pod, fields=f"spec.nodeName={wrong.node}")
             view = self._monitor.fresh_view(wrong.node) or self._without_node(wrong.node, pods())
             if wrong in self._disagreements(view, wrong.use.driver, held):
-                self._repair(wrong, view.node, pv, outcome)
+                self._repair(wrong, view.node, view.pv_for(wrong.use) or pv, outcome)
         except DisputedError as error:
             outcome.disputed[wrong.node] = describe(error)
         except DriverError as error:
             self._runtime.events.warning(pv, "DriftNotRepaired", f"{_found(wrong)}: {describe(error)}")
 
     def _repair(self, wrong: Disagreement, node: Node, pv: PersistentVolume, outcome: _Outcome) -> None:
-        attacher, events = self._runtime.attachers[pv.driver], self._runtime.events
-        if attacher.is_attached(pv.volume, node.name) == (wrong.kind == "unmapped"):
+        attacher, events = self._runtime.attachers[wrong.use.driver], self._runtime.events
+        if attacher.is_attached(pv.volume, node.name) == (wrong.kind in ("unmapped", "missing")):
             return
         if wrong.kind == "unfinished" and attacher.is_finished(pv.volume, node.name, self._handed(wrong)):
             return
@@ -269,15 +279,16 @@ class Drift:
             attacher.clean(node)  # The agent then reports a dead mount, and failover restarts its pods.
             return "the node has cut the device off"
         if wrong.kind in HARMLESS:
+            front_end = self._runtime.front_ends.of(pv.driver)
             locator = attacher.attach(pv.ref, node)
             self._runtime.leadership.check()
-            self._runtime.front_end.report_attached(api, node, wrong.use, locator)
+            front_end.report_attached(api, node, pv, locator)
             return "added it there" if wrong.kind == "unreported" else "attached it again"
         if not attacher.backend.can_fence and self._monitor.state(node) != "alive":
             self._proofs.require(attacher.backend, attacher.host(node))
         attacher.fence(pv.volume, node)  # A PV that was never attached has no alias on the storage.
         self._runtime.leadership.check()
-        self._runtime.front_end.release(api, node, uid, [wrong.use])
+        edits.release(self._runtime, node, uid, [wrong.use])
         return "unmapped it"
 
     def _remove_old_records(self) -> None:
@@ -307,9 +318,9 @@ class Drift:
         try:
             return any(
                 attacher.is_attached(pv.volume, record.name)
-                for attacher in self._runtime.attachers.values()
+                for driver, attacher in self._runtime.attachers.items()
                 for each in record.status.volumes.get(attacher.ports.backend, ())
-                if (pv := self._runtime.cache.pvs.get(each.pv))
+                if (pv := self._runtime.cache.pv_for(Use(driver, each.pv)))
             )
         except DriverError:
             return True
@@ -317,12 +328,12 @@ class Drift:
     def _without_node(self, name: str, pods: list[Pod]) -> NodeView:
         return view_of(self._runtime, Node(Meta(name)), pods, None)
 
-    def _pvs(self, driver: str, volume: str) -> list[PersistentVolume]:
-        return self._runtime.cache.pvs_by_volume[f"{driver}/{volume}"]
+    def _uses(self, driver: str, volume: str) -> set[Use]:
+        return {Use(driver, pv.handle) for pv in self._runtime.cache.pvs_of(driver, volume)}
 
     def _twins(self, use: Use) -> set[Use]:
-        pv = self._runtime.cache.pvs.get(use.pv)
-        return {Use(use.driver, twin.name) for twin in self._pvs(use.driver, pv.volume)} if pv else {use}
+        pv = self._runtime.cache.pv_for(use)
+        return self._uses(use.driver, pv.volume) if pv else {use}
 
 
 def _kept(record: NodeRecord, attacher: Attacher) -> tuple[str, ...]:
@@ -343,4 +354,5 @@ def _found(wrong: Disagreement) -> str:
         "unmapped": f"{volume} is mounted on {node}, but was unmapped on the storage",
         "unreported": f"{volume} is mapped to {node}, but is missing from its volumesAttached",
         "unfinished": f"{volume} is attached to {node}, which cannot log in to it",
+        "missing": f"{volume} counts as attached to {node}, but is not mapped to it",
     }[wrong.kind]

@@ -1,36 +1,31 @@
-"""The controller's seam to a front end.
+"""The controller's seam to its front ends.
 
-A front end is given an Attacher for each driver, which offers attach, detach and is_attached. In return it
-tells Kubernetes what the controller has done of its own accord.
+A front end asks an Attacher to attach and detach. In return it tells Kubernetes what the controller has
+done of its own accord, and says what its PVs look like.
 """
 
-import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import ClassVar
 
-from msgspec import Struct
-
-from flexdriver.control.attacher import Attacher
+from flexdriver.config import FrontEndName
+from flexdriver.controller.provisioning.claims import Order
+from flexdriver.errors import InputError
 from flexdriver.kube.api import Api
+from flexdriver.kube.drivers import Use
+from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim, front_end_of
 from flexdriver.locator import Locator
 
 
-class Use(Struct, frozen=True, order=True):
-    """One of our volumes, as Kubernetes knows it."""
-
-    driver: str
-    pv: str
-
-    @property
-    def attachment(self) -> str:
-        """Its name in a Node's status."""
-        return f"{self.driver}/{self.pv}"
-
-
 class FrontEnd(ABC):
+    name: ClassVar[FrontEndName]
+    kubernetes_resizes: ClassVar[bool]
+    """Kubernetes itself raises a PV's size to its claim's request, and then tells kubelet."""
+
     @abstractmethod
-    def open(self, attachers: Mapping[str, Attacher], synced: threading.Event) -> None:
-        """Prepare to serve these drivers. Until synced is set, every request must be refused."""
+    def start(self) -> None:
+        """Called once, when the cache is complete. Until then, every request must be refused."""
 
     @abstractmethod
     def listen(self) -> None:
@@ -45,12 +40,40 @@ class FrontEnd(ABC):
 
     @abstractmethod
     def release(self, api: Api, node: str, uid: str, uses: Collection[Use]) -> None:
-        """Let Kubernetes attach fenced volumes elsewhere. Raise if the Node no longer has that UID."""
+        """Called before fenced volumes leave a Node's volumesInUse. Raise if it no longer has that UID."""
 
     @abstractmethod
-    def report_attached(self, api: Api, node: str, use: Use, locator: Locator) -> None:
+    def report_attached(self, api: Api, node: str, pv: PersistentVolume, locator: Locator) -> None:
         """Tell Kubernetes of an attachment that it asked for and has lost track of."""
 
     @abstractmethod
-    def volume_source(self, driver: str, fs_type: str, options: dict[str, str]) -> dict[str, object]:
+    def check_order(self, order: Order) -> None:
+        """Raise InputError, with what to change, if this front end cannot give such a volume to a pod."""
+
+    @abstractmethod
+    def snapshot_for(self, claim: PersistentVolumeClaim, driver: str, name: str) -> str:
+        """Return the storage's name for a VolumeSnapshot that a claim of this driver may be restored from."""
+
+    @abstractmethod
+    def volume_source(self, driver: str, volume: str, order: Order) -> dict[str, object]:
         """Return the part of a new PV's spec that leads to this front end."""
+
+
+class FrontEnds(list[FrontEnd]):
+    """Those that the config names."""
+
+    def of(self, driver: str) -> FrontEnd:
+        """driver is spelled as in a PV or a class."""
+        name = front_end_of(driver)
+        for each in self:
+            if each.name == name:
+                return each
+        raise InputError(f'the driver {driver} is not served; add "{name}" to cluster.front_ends')
+
+    def why_not_ready(self) -> str:
+        return next(filter(None, (each.why_not_ready() for each in self)), "")
+
+    def close(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        for each in self:
+            each.close(end - time.monotonic())

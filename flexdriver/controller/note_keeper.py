@@ -55,8 +55,8 @@ class NoteKeeper(Reconciler):
     def _of_pod(self, pod: Pod) -> Iterator[str]:
         """A second witness, for a node whose agent is down. A pod can fail without a mount."""
         for claim in pod.claims if pod.status.phase in ("Running", "Succeeded") else ():
-            if (pv := self.cache.pv_of(claim)) and (attacher := self.runtime.attachers.get(pv.driver)):
-                yield from self._saw_mount(attacher.ports.backend, pv.volume)
+            if (pv := self.cache.pv_of(claim)) and pv.driver in self.cache.drivers:
+                yield from self._saw_mount(self.attacher_of(pv.driver).ports.backend, pv.volume)
 
     def _saw_mount(self, backend: str, volume: str) -> Iterator[str]:
         record = self.cache.volume_records.get(volume_record_name(backend, volume))

@@ -19,6 +19,7 @@ from flexdriver.errors import AbsentError, BusyError, DisputedError, RefusedErro
 from flexdriver.kube import objects
 from flexdriver.kube.api import TIMEOUT, Api, ConflictError
 from flexdriver.kube.cache import Cache
+from flexdriver.kube.drivers import Use
 from flexdriver.kube.records import Answer, HeldList, NodeRecord
 from flexdriver.locator import Chap, Locator
 
@@ -87,11 +88,15 @@ class ClusterPorts(VolumeRecords, Ports):
         }
 
     def has_other_user(self, node: str, volume: str, pv: str) -> bool:
-        twins = [each for each in self._cache.pvs_by_volume[f"{self._driver}/{volume}"] if each.name != pv]
+        pvs = self._cache.pvs_of(self._driver, volume)
+        # Where both front ends have that handle, it does not say which of them is leaving.
+        is_ambiguous = len({each.driver for each in pvs if each.handle == pv}) > 1
+        twins = [each for each in pvs if each.handle != pv or is_ambiguous]
         if not twins:
             return False
         # Kubernetes drops a PV from this list before it detaches it, so the last detach finds no other.
-        if {twin.attachment for twin in twins} & _attachments(self._api.get(objects.Node, node)):
+        fresh, attachments = self._api.get(objects.Node, node), {twin.attachment for twin in twins}
+        if fresh and any(each.name in attachments for each in fresh.status.volumes_attached):
             return True
         pods = (pod for pod in self._cache.pods_by_node[node] if pod.status.phase == "Pending")
         return any(self._cache.pv_of(claim) in twins for pod in pods for claim in pod.claims)
@@ -220,8 +225,9 @@ class ClusterPorts(VolumeRecords, Ports):
         """
         handed = record.spec.locators.get(self.backend, {})
         disks = {pv: Locator.parse(text).disk for pv, text in handed.items()}
-        attached = _attachments(self._cache.nodes.get(record.name))
-        current = listed | {disk for pv, disk in disks.items() if f"{self._driver}/{pv}" in attached}
+        node = self._cache.nodes.get(record.name)
+        attached = self._cache.drivers.attached_to(node) if node else set()
+        current = listed | {disk for pv, disk in disks.items() if Use(self._driver, pv) in attached}
         return {
             "logins": record.spec.logins.get(self.backend, {}).keys() - current,
             "locators": {pv for pv, disk in disks.items() if disk not in current},
@@ -258,7 +264,3 @@ class ClusterPorts(VolumeRecords, Ports):
 
     def _answer(self, record: NodeRecord) -> Answer:
         return record.status.answers.get(self.backend, Answer())
-
-
-def _attachments(node: objects.Node | None) -> set[str]:
-    return {each.name for each in node.status.volumes_attached} if node else set()

@@ -1,9 +1,10 @@
-"""The controller's process: starts the services, serves the front end and follows the config."""
+"""The controller's process: starts the services, serves the front ends and follows the config."""
 
 import logging
 import os
 import signal
 import threading
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from prometheus_client import Gauge
@@ -34,18 +35,17 @@ log = logging.getLogger(__name__)
 
 
 class Controller:
-    def __init__(self, front_end: FrontEnd, perform: Perform) -> None:
+    def __init__(self, front_ends: Callable[[Runtime], Iterable[FrontEnd]], perform: Perform) -> None:
         config, _ = check_config(needs_cluster=True)
         assert config.cluster
-        self._runtime = Runtime(config, Api(config.cluster.kubeconfig), this_node(), front_end)
+        self._runtime = Runtime(config, Api(config.cluster.kubeconfig), this_node())
         self._config = ConfigWatch(self._runtime)
         # A thread of its own: judging a new config waits for the storage.
         self._following = WorkQueue("the", self._follow_config, workers=1)
         self._has_new_config = False
         self._perform = perform
         self._services: Services | None = None
-        self._serving = threading.Event()
-        front_end.open(self._runtime.attachers, self._serving)
+        self._runtime.front_ends += front_ends(self._runtime)
 
     def run(self) -> NoReturn:
         runtime, stop = self._runtime, threading.Event()
@@ -65,14 +65,20 @@ class Controller:
             if not self._services and runtime.cache.synced and runtime.leadership.synced:
                 self._config.restore_names()
                 self._services = start_services(runtime, self._perform)
-                self._serving.set()
-            runtime.front_end.listen()
+                for front_end in runtime.front_ends:
+                    front_end.start()
+            for front_end in runtime.front_ends:
+                front_end.listen()
             if self._has_new_config:
-                runtime.front_end.close(_DRAIN_SECONDS)
+                self._wind_down()
                 log.info("the config has changed; starting again")
                 start_again()
-        runtime.front_end.close(_DRAIN_SECONDS)
+        self._wind_down()
         os._exit(0)  # Not waiting for threads that talk to storage: all that they do can be repeated.
+
+    def _wind_down(self) -> None:
+        self._runtime.front_ends.close(_DRAIN_SECONDS)
+        self._runtime.leadership.resign()
 
     def _follow_config(self, key: str) -> None:
         self._has_new_config = self._config.has_changed()
@@ -81,4 +87,8 @@ class Controller:
     def _why_not_ready(self) -> str:
         if not (self._services and self._runtime.cache.watching):
             return "not watching the API server"
-        return self._services.failover.why_not_working() or self._runtime.front_end.why_not_ready()
+        return (
+            self._services.failover.why_not_working()
+            or self._runtime.front_ends.why_not_ready()
+            or self._runtime.leadership.obstacle()
+        )

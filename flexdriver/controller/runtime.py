@@ -3,38 +3,44 @@
 from flexdriver.backends import open_backend
 from flexdriver.config import ClusterConfig, Config
 from flexdriver.control.attacher import Attacher
-from flexdriver.controller.front_end import FrontEnd
-from flexdriver.controller.leadership import Leadership
+from flexdriver.controller.front_end import FrontEnds
+from flexdriver.controller.leadership import Candidate, Follower, Leadership
 from flexdriver.controller.pause import Pause
 from flexdriver.controller.ports import ClusterPorts
 from flexdriver.errors import InputError
 from flexdriver.findings import Finding
 from flexdriver.kube.api import Api
 from flexdriver.kube.cache import Cache
+from flexdriver.kube.drivers import Drivers
 from flexdriver.kube.events import Events
 from flexdriver.kube.objects import Secret
 
 
 class Runtime:
-    def __init__(self, config: Config, api: Api, node: str, front_end: FrontEnd) -> None:
+    def __init__(self, config: Config, api: Api, node: str) -> None:
         self.cluster = config.cluster or ClusterConfig()
         self.node = node
-        """The master that this controller runs on."""
+        """The machine that this controller runs on."""
         self.api = api
         self.cache = Cache(api)
         self.events = Events(api, node)
-        self.leadership = Leadership(api, self.cluster.leader_lease, node)
+        self.leadership: Leadership = (
+            Follower(api, self.cluster, node)
+            if "flexvolume" in self.cluster.front_ends
+            else Candidate(api, self.cluster.namespace, node, self.cache)
+        )
         self.pause = Pause(api, self.cluster.namespace)
-        self.front_end = front_end
+        self.front_ends = FrontEnds()
         self.config_findings: list[Finding] = []
         self.attachers: dict[str, Attacher] = {}
-        """By the driver's name, which is what a PV and a StorageClass give."""
+        """By the config's `driver`. `cache.drivers` leads there from a PV or a StorageClass."""
         self.ports: dict[str, ClusterPorts] = {}
         """Each attacher's, by the same name."""
         self.open_backends(config)
 
     def open_backends(self, config: Config) -> None:
         self.config = config
+        self.cache.drivers = Drivers({each.driver: each.csi_driver for each in config.all_backends()})
         for backend in config.all_backends():
             ports = ClusterPorts(backend.name, config, self.api, self.cache, self.leadership, self.pause)
             self.ports[backend.driver] = ports

@@ -24,9 +24,9 @@ from flexdriver.flex.protocol import (
     exit_code,
     parse_device,
     parse_options,
-    parse_path,
 )
 from flexdriver.locator import Locator
+from flexdriver.model import parse_path
 
 if TYPE_CHECKING:
     from flexdriver.control.attacher import Attacher

@@ -34,7 +34,7 @@ class _Daemon(NamedTuple):
 
 
 def plugin_findings(config: Config) -> Iterator[Finding]:
-    for daemon in _daemons() if config.cluster else ():
+    for daemon in _daemons() if config.serves("flexvolume") else ():
         with suppress(OSError):  # It has just ended.
             for backend in config.all_backends():
                 yield from _plugin_findings(daemon, backend.driver)

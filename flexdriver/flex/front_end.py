@@ -1,4 +1,4 @@
-"""FlexVolume in the controller: the call-outs' sockets, and the volume lists in a Node's status."""
+"""FlexVolume in the controller: the call-outs' sockets, and what its PVs look like."""
 
 import threading
 import time
@@ -6,38 +6,40 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 
-from prometheus_client import Counter, Histogram
-
 from flexdriver.control.attacher import Attacher
-from flexdriver.controller.failover.edits import Patch, edit_node
-from flexdriver.controller.front_end import FrontEnd, Use
-from flexdriver.errors import BusyError
+from flexdriver.controller.failover.edits import list_as_attached
+from flexdriver.controller.front_end import FrontEnd
+from flexdriver.controller.metrics import CALL_SECONDS, CALLS
+from flexdriver.controller.provisioning.claims import Order
+from flexdriver.errors import BusyError, InputError
 from flexdriver.flex import callouts
 from flexdriver.flex.paths import DEFAULT_PLUGIN_DIR, driver_folder
 from flexdriver.flex.protocol import Reply
 from flexdriver.flex.server import CallServer
 from flexdriver.kube.api import Api
-from flexdriver.kube.objects import Node
+from flexdriver.kube.drivers import Use
+from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim
 from flexdriver.locator import Locator
 
 # Once a minute for each volume: these are counted, since their lines would bury the rest of the log.
 _STILL_ATTACHED: Reply = {"status": "Success", "attached": True}
 
-CALLS = Counter("flexdriver_calls", "Call-outs answered.", ["backend", "call", "status"])
-CALL_SECONDS = Histogram(
-    "flexdriver_call_seconds", "Time to answer.", ["backend", "call"], buckets=[0.01, 0.1, 1, 3, 10, 30, 120]
-)
-
 
 class FlexFrontEnd(FrontEnd):
-    def __init__(self, plugin_dir: Path = DEFAULT_PLUGIN_DIR) -> None:
-        self._plugin_dir = plugin_dir
-        self._servers: dict[str, CallServer] = {}
+    name = "flexvolume"
+    kubernetes_resizes = True
 
-    def open(self, attachers: Mapping[str, Attacher], synced: threading.Event) -> None:
-        for driver in attachers:
-            answer = partial(_answer, attachers, synced, driver)
-            self._servers[driver] = CallServer(driver_folder(self._plugin_dir, driver), answer)
+    def __init__(self, attachers: Mapping[str, Attacher], plugin_dir: Path = DEFAULT_PLUGIN_DIR) -> None:
+        self._synced = threading.Event()
+        self._servers = {
+            driver: CallServer(
+                driver_folder(plugin_dir, driver), partial(_answer, attachers, self._synced, driver)
+            )
+            for driver in attachers
+        }
+
+    def start(self) -> None:
+        self._synced.set()
 
     def listen(self) -> None:
         for server in self._servers.values():
@@ -53,29 +55,32 @@ class FlexFrontEnd(FrontEnd):
             server.close(end - time.monotonic())
 
     def release(self, api: Api, node: str, uid: str, uses: Collection[Use]) -> None:
-        """The controller-manager detaches a volume once it is no longer in the Node's volumesInUse."""
-        attachments = {use.attachment for use in uses}
+        """Nothing but volumesInUse keeps the controller-manager from detaching."""
 
-        def change(found: Node) -> Patch:
-            kept = [each for each in found.status.volumes_in_use if each not in attachments]
-            return {"status": {"volumesInUse": kept}} if len(kept) < len(found.status.volumes_in_use) else {}
+    def report_attached(self, api: Api, node: str, pv: PersistentVolume, locator: Locator) -> None:
+        list_as_attached(api, node, pv.attachment, str(locator))
 
-        edit_node(api, node, change, uid)
+    def check_order(self, order: Order) -> None:
+        if order.volume_mode != "Filesystem":
+            raise InputError(
+                "raw block claims are not supported by FlexVolume; use volumeMode: Filesystem, or a CSI class"
+            )
+        if "ReadWriteOncePod" in order.access_modes:
+            raise InputError(
+                "ReadWriteOncePod is not supported by FlexVolume; use ReadWriteOnce, or a CSI class"
+            )
 
-    def report_attached(self, api: Api, node: str, use: Use, locator: Locator) -> None:
-        def change(found: Node) -> Patch:
-            listed = {each.name: each.device_path for each in found.status.volumes_attached}
-            if use.attachment in listed:
-                return {}
-            listed[use.attachment] = str(locator)
-            # The API server demands devicePath, even where it is empty.
-            entries = [{"name": name, "devicePath": path} for name, path in listed.items()]
-            return {"status": {"volumesAttached": entries}}
+    def snapshot_for(self, claim: PersistentVolumeClaim, driver: str, name: str) -> str:
+        raise InputError(
+            "a VolumeSnapshot cannot be the dataSource with FlexVolume; use a CSI class, or restore a "
+            "snapshot with `flexdriver volume create --from`"
+        )
 
-        edit_node(api, node, change)
-
-    def volume_source(self, driver: str, fs_type: str, options: dict[str, str]) -> dict[str, object]:
-        return {"flexVolume": {"driver": driver, "fsType": fs_type, "options": options}}
+    def volume_source(self, driver: str, volume: str, order: Order) -> dict[str, object]:
+        # kubelet never starts a FlexVolume PV that has mountOptions of its own.
+        given = {"mountOptions": ",".join(order.mount_options), "mkfsOptions": order.mkfs_options}
+        options = {key: value for key, value in given.items() if value}
+        return {"flexVolume": {"driver": driver, "fsType": order.fs_type, "options": options}}
 
 
 def _answer(

@@ -1,6 +1,5 @@
 """The FlexVolume protocol: options in, one reply out."""
 
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import msgspec
 from flexdriver._util.names import check_name
 from flexdriver.errors import InputError, describe
 from flexdriver.locator import Locator
-from flexdriver.model import FILE_SYSTEMS, MountSpec
+from flexdriver.model import MountSpec, check_file_system, mkfs_options_in, printable_option
 
 MAX_OPTIONS = 64 * 1024
 CAPABILITIES = dict.fromkeys(
@@ -44,9 +43,7 @@ def parse_options(text: str) -> Options:
         raise InputError('the options name no volume; pass at least {"volume": "NAME"}')
     # Ubiquity's PVs leave fsType empty and carry an option instead.
     legacy_fs_type = given.get("fstype") if "Wwn" in given else None
-    fs_type = given.get("kubernetes.io/fsType") or legacy_fs_type or "ext4"
-    if fs_type not in FILE_SYSTEMS:
-        raise InputError(f"the file system {fs_type[:40]!r} is not supported; use ext4 or xfs")
+    fs_type = check_file_system(given.get("kubernetes.io/fsType") or legacy_fs_type or "")
     access = given.get("kubernetes.io/readwrite") or "rw"
     if access not in ("ro", "rw"):
         raise InputError(f"kubernetes.io/readwrite must be ro or rw, not {access[:40]!r}")
@@ -55,33 +52,10 @@ def parse_options(text: str) -> Options:
         volume=check_name(given.get("volume") or pv, "volume"),
         fs_type=fs_type,
         read_only=access == "ro",
-        mount_options=_printable(given, "mountOptions"),
-        mkfs_options=_words(given, "mkfsOptions"),
+        mount_options=printable_option(given, "mountOptions"),
+        mkfs_options=mkfs_options_in(given),
         given=given,
     )
-
-
-def _printable(given: dict[str, str], key: str) -> str:
-    value = given.get(key, "").strip()
-    if not value.isprintable():
-        raise InputError(f"{key} holds a control character")
-    return value
-
-
-def _words(given: dict[str, str], key: str) -> tuple[str, ...]:
-    try:
-        return tuple(shlex.split(_printable(given, key))) if key in given else ()
-    except ValueError as error:
-        raise InputError(f"{key} cannot be split into words: {error}") from None
-
-
-def parse_path(text: str) -> Path:
-    path = Path(text)
-    if not (path.is_absolute() and path.name and text.isprintable()) or ".." in path.parts:
-        raise InputError(
-            f"{text[:200]!r} is not a usable folder: give an absolute path below /, without '..'"
-        )
-    return path
 
 
 def parse_device(text: str) -> Locator | Path | None:

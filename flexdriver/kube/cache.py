@@ -3,6 +3,7 @@
 from typing import Any
 
 from flexdriver.kube.api import Api
+from flexdriver.kube.drivers import Drivers, Use
 from flexdriver.kube.informer import Informer
 from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod, StorageClass
 from flexdriver.kube.records import NodeRecord, Task, VolumeRecord
@@ -10,6 +11,7 @@ from flexdriver.kube.records import NodeRecord, Task, VolumeRecord
 
 class Cache:
     def __init__(self, api: Api) -> None:
+        self.drivers = Drivers()
         self.nodes = Informer(api, Node)
         self.leases = Informer(api, Lease, "kube-node-lease")
         self.pods = Informer(api, Pod)
@@ -25,8 +27,8 @@ class Cache:
 
         self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
         self.pods_by_claim = self.pods.index(lambda pod: pod.claims)
-        self.pvs_by_volume = self.pvs.index(lambda pv: [f"{pv.driver}/{pv.volume}"])
-        """By DRIVER/VOLUME."""
+        self._pvs_by_volume = self.pvs.index(lambda pv: [f"{pv.driver}/{pv.volume}"])
+        self._pvs_by_attachment = self.pvs.index(lambda pv: [pv.attachment] if pv.spec.csi else [])
         self.records_by_host = self.records.index(
             lambda record: [f"{backend}/{host}" for backend, host in record.spec.hosts.items()]
         )
@@ -57,3 +59,16 @@ class Cache:
     def pv_of(self, claim_key: str) -> PersistentVolume | None:
         claim = self.claims.get(claim_key)
         return self.pvs.get(claim.spec.volume_name) if claim else None
+
+    def pvs_of(self, driver: str, volume: str) -> list[PersistentVolume]:
+        """Return the PVs that name a volume, through either front end."""
+        names = self.drivers.names(self.drivers.of(driver))
+        return [pv for name in names for pv in self._pvs_by_volume[f"{name}/{volume}"]]
+
+    def pv_for(self, use: Use) -> PersistentVolume | None:
+        named = self.pvs.get(use.pv)
+        if named and self.drivers.use_of(named) == use:
+            return named
+        return next(
+            (pv for name in self.drivers.attachments(use) for pv in self._pvs_by_attachment[name]), None
+        )

@@ -8,18 +8,23 @@ from typing import Generic, TypeVar
 
 from flexdriver._util.threads import spawn
 from flexdriver.errors import describe
-from flexdriver.kube.api import Api, UnreadableError
+from flexdriver.kube.api import Api, UnknownKindError, UnreadableError
 from flexdriver.kube.objects import Object
 
 T = TypeVar("T", bound=Object)
 
 _RETRY_SECONDS = 1
+_LOOK_FOR_KIND_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
 
 class Informer(Generic[T]):
-    def __init__(self, api: Api, kind: type[T], namespace: str = "", *, fields: str = "") -> None:
+    def __init__(
+        self, api: Api, kind: type[T], namespace: str = "", *, fields: str = "", optional: bool = False
+    ) -> None:
+        """optional says that the kind is someone else's CRD, which may never be installed."""
+        self._optional = optional
         self._api = api
         self._kind = kind
         self._namespace = namespace
@@ -98,7 +103,9 @@ class Informer(Generic[T]):
                         self._apply(item.key, item)
             except Exception as error:
                 self.watching_since, version = None, ""
-                if complaint != (complaint := describe(error)):
+                if self._optional and isinstance(error, UnknownKindError):
+                    time.sleep(_LOOK_FOR_KIND_SECONDS)
+                elif complaint != (complaint := describe(error)):
                     log.warning("cannot watch %s: %s", self._kind.PLURAL, complaint)
             if not version:
                 time.sleep(max(0, began + _RETRY_SECONDS - time.monotonic()))

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, field
 
+from flexdriver.config import FrontEndName
 from flexdriver.model import VolumeRef
 
 PREFIX = "flexdriver.io/"
@@ -126,6 +127,10 @@ class Node(Object, frozen=True):
         by_type = {each.type: each.address for each in reversed(self.status.addresses)}
         return by_type.get("InternalIP") or by_type.get("ExternalIP", "")
 
+    @property
+    def is_ready(self) -> bool:
+        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)
+
 
 class LeaseSpec(Part, frozen=True):
     holder_identity: str = ""
@@ -178,11 +183,26 @@ class Pod(Object, frozen=True):
         ]
         return [f"{self.metadata.namespace}/{name}" for name in names]
 
+    @property
+    def component(self) -> str:
+        """Which of flexdriver's own pods it is, such as "node" or "controller"; empty for any other."""
+        labels = self.metadata.labels
+        is_ours = labels.get("app.kubernetes.io/name") == "flexdriver"
+        return labels.get("app.kubernetes.io/component", "") if is_ours else ""
+
 
 class FlexVolume(Part, frozen=True):
     driver: str
     fs_type: str = ""
     options: dict[str, str] = {}
+
+
+class CsiVolume(Part, frozen=True):
+    driver: str = ""
+    volume_handle: str = ""
+    fs_type: str = ""
+    volume_attributes: dict[str, str] = {}
+    read_only: bool = False
 
 
 class VolumeSpec(Part, frozen=True):
@@ -195,7 +215,8 @@ class VolumeSpec(Part, frozen=True):
     storage_class_name: str = ""
     node_affinity: dict[str, Any] | None = None
     nfs: Part | None = None
-    csi: dict[str, Any] | None = None
+    csi: CsiVolume | None = None
+    volume_mode: str = "Filesystem"
 
 
 class VolumeStatus(Part, frozen=True):
@@ -211,22 +232,53 @@ class PersistentVolume(Object, frozen=True):
 
     @property
     def driver(self) -> str:
-        return self.spec.flex_volume.driver if self.spec.flex_volume else ""
+        """As the PV spells it. `Drivers.of` says whose that is."""
+        source = self.spec.csi or self.spec.flex_volume
+        return source.driver if source else ""
+
+    @property
+    def options(self) -> dict[str, str]:
+        if self.spec.csi:
+            return self.spec.csi.volume_attributes
+        return self.spec.flex_volume.options if self.spec.flex_volume else {}
+
+    @property
+    def fs_type(self) -> str:
+        """Empty for the default. Ubiquity's PVs carry an option instead of the field."""
+        source = self.spec.csi or self.spec.flex_volume
+        return (source and source.fs_type) or (self.options.get("fstype", "") if self.ref.wwn else "")
+
+    @property
+    def mount_options(self) -> list[str]:
+        return [*self.spec.mount_options, *filter(None, self.options.get("mountOptions", "").split(","))]
+
+    @property
+    def handle(self) -> str:
+        """The name under which Kubernetes attaches it, and nodes know it."""
+        return self.spec.csi.volume_handle if self.spec.csi else self.name
 
     @property
     def volume(self) -> str:
         """The name of its volume on the storage."""
-        return (self.spec.flex_volume and self.spec.flex_volume.options.get("volume")) or self.name
+        return (self.spec.flex_volume and self.spec.flex_volume.options.get("volume")) or self.handle
 
     @property
     def ref(self) -> VolumeRef:
-        options = self.spec.flex_volume.options if self.spec.flex_volume else {}
-        return VolumeRef(self.name, self.volume, wwn=options.get("Wwn", ""))
+        return VolumeRef(self.handle, self.volume, wwn=self.options.get("Wwn", ""))
 
     @property
     def attachment(self) -> str:
-        """Its name in a Node's volumesInUse and volumesAttached."""
-        return f"{self.driver}/{self.name}"
+        return attachment_prefix(self.driver) + self.handle
+
+
+def front_end_of(driver: str) -> FrontEndName:
+    """A FlexVolume driver is named vendor/name, and a CSI driver's name takes no slash."""
+    return "flexvolume" if "/" in driver else "csi"
+
+
+def attachment_prefix(driver: str) -> str:
+    """Return what stands before a handle in a Node's volumesInUse and volumesAttached."""
+    return f"kubernetes.io/csi/{driver}^" if front_end_of(driver) == "csi" else f"{driver}/"
 
 
 class Resources(Part, frozen=True):
@@ -284,6 +336,12 @@ class StorageClass(Object, frozen=True):
     mount_options: tuple[str, ...] = ()
     volume_binding_mode: str = "Immediate"
     allowed_topologies: tuple[TopologyTerm, ...] = ()
+
+
+class ConfigMap(Object, frozen=True):
+    PLURAL = "configmaps"
+
+    data: dict[str, str] = {}
 
 
 class Secret(Object, frozen=True):

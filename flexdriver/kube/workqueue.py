@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from flexdriver._util.deadline import attempts
 from flexdriver._util.threads import spawn
 from flexdriver.errors import describe
 
@@ -25,6 +26,7 @@ class WorkQueue:
         self._handle = handle
         self._workers = workers
         self._started = 0
+        self._is_draining = False
         self._max_retry = max_retry
         self._changed = threading.Condition()
         self._due: dict[str, float] = {}
@@ -36,6 +38,14 @@ class WorkQueue:
         with self._changed:
             while self._started < min(self._workers, _FIRST_WORKERS):
                 self._add_worker()
+
+    def drain(self, seconds: float) -> None:
+        """Begin no more keys, and give those in hand some time to end."""
+        with self._changed:
+            self._is_draining = True
+        for _ in attempts(seconds):
+            if not self._running:
+                return
 
     def failing(self) -> int:
         """Return how many keys failed at their last try."""
@@ -60,7 +70,7 @@ class WorkQueue:
     def _take(self) -> str:
         with self._changed:
             while True:
-                if not self._timeline:
+                if self._is_draining or not self._timeline:
                     self._changed.wait()
                 elif (left := self._timeline[0][0] - time.monotonic()) > 0:
                     self._changed.wait(left)

@@ -83,7 +83,11 @@ def _disconnect_if_unmounted(file: StateFile) -> None:
 
 
 def publish(
-    config: Config, backend: BackendConfig, spec: MountSpec, target: Path, make_way: Callable[[Path], None]
+    config: Config,
+    backend: BackendConfig,
+    spec: MountSpec,
+    target: Path,
+    make_way: Callable[[Path], None] = lambda target: None,
 ) -> None:
     """Show the staged volume at target. make_way(target) is called once the volume is known to be sound."""
     target = mountinfo.canonical(target)
@@ -97,8 +101,14 @@ def publish(
         state, staged, device = staging.find_staged(file, spec.pv)
         if str(target) == staged.path:
             raise RefusedError(f"{target} is where {spec.pv} is staged; give the pod's own folder")
+        if staged.is_block != spec.block:
+            raise RefusedError(
+                f"{spec.pv} is staged as {'raw block' if staged.is_block else 'a file system'}"
+            )
         make_way(target)
-        clear_dead_mounts(target, device, file.transport(state).device_numbers())
+        is_new = not clear_dead_mounts(target, device, file.transport(state).device_numbers())
+        if spec.single_pod and is_new and (users := mountinfo.mounts_of({staged.device}, Path(staged.path))):
+            raise RefusedError(f"{spec.pv} serves one pod at a time, and is in use at {users[0].path}")
         if staged.read_only and not read_only:
             # The first pod's claim decided how it was staged.
             if mountinfo.mounts_of({staged.device}, besides=Path(staged.path)):
@@ -141,7 +151,7 @@ def expand(config: Config, backend: BackendConfig, spec: MountSpec, size: int) -
     with file.lock():
         state, staged, verified = staging.find_staged(file, spec.pv)
         file.transport(state).grow(size)
-        if filesystem.size_of(verified, staged) >= size:
+        if staged.is_block or filesystem.size_of(verified, staged) >= size:
             return
         if staged.read_only:
             raise RefusedError(f"{spec.pv} is mounted read-only; it grows when a pod mounts it read-write")

@@ -30,7 +30,15 @@ def stage(file: StateFile, state: VolumeState, device: Path, path: Path, spec: M
     ours = file.transport(state).device_numbers()
     if state.staging not in ("", str(path)) and _mounted_at_staging(state, {device.stat().st_rdev}):
         raise RefusedError(f"{state.pv} is already staged at {state.staging}; use mount for a second path")
+    if others := [
+        each for each in mountinfo.mounts_of({device.stat().st_rdev}) if each.is_block != spec.block
+    ]:
+        how = "a raw block device" if others[0].is_block else "a file system"
+        raise RefusedError(f"{state.pv} is in use as {how} at {others[0].path}; it cannot be used both ways")
     staged = clear_dead_mounts(path, device, ours)
+    if spec.block:
+        _stage_block(file, state, device, path, is_bound=staged is not None)
+        return
     read_only = wants_read_only(spec)
     if staged and staged.read_only and not read_only and not mountinfo.mounts_of(ours, besides=path):
         # No reader has it, so it can have all of a first writer's checks.
@@ -54,6 +62,15 @@ def stage(file: StateFile, state: VolumeState, device: Path, path: Path, spec: M
         fill_device(device, staged)
     if state.restage:
         file.write(file.read() or state, restage=False)
+
+
+def _stage_block(file: StateFile, state: VolumeState, device: Path, path: Path, *, is_bound: bool) -> None:
+    if probe.mounted_type(device):
+        raise RefusedError(f"a container still has a file system of {state.pv} mounted; stop it first")
+    state = file.write(state, staging=str(path), formatting=False, used=True)
+    if not is_bound:
+        mounts.bind_device(device, path)
+    file.write(state, restage=False)
 
 
 def _prepare(file: StateFile, state: VolumeState, device: Path, path: Path, spec: MountSpec) -> VolumeState:

@@ -40,6 +40,7 @@ class Cluster(Kube):
         super().__init__(self.folder / "credentials/admin.conf", lambda: self.network.entered())
         plan = json.loads((self.folder / "plan.json").read_text())
         self.cgroups = plan["cgroups"]
+        self.front_ends = plan["front_ends"]
         self.kubelet_settings = plan["kubelet"]
         self.controller_manager_flags = plan["controller_manager"]
         # Every machine sees `share` at the same path as the host does.
@@ -63,7 +64,17 @@ class Cluster(Kube):
         self._keeper = None
 
     @classmethod
-    def start(cls, workers=2, masters=1, *, kubelet=None, controller_manager=(), guests=(), pool=False):
+    def start(
+        cls,
+        workers=2,
+        masters=1,
+        *,
+        kubelet=None,
+        controller_manager=(),
+        guests=(),
+        pool=False,
+        front_ends=("flexvolume",),
+    ):
         """Start a lab, and return it once every node is Ready.
 
         `kubelet` holds KubeletConfiguration fields, `controller_manager` more flags, and `guests`
@@ -77,6 +88,7 @@ class Cluster(Kube):
             "workers": [f"worker{n + 1}" for n in range(workers)],
             "kubelet": kubelet or {},
             "controller_manager": list(controller_manager),
+            "front_ends": list(front_ends),
             "cgroups": own_cgroups(),
             "kubernetes": str(tools.kubernetes()),
             "runtime": str(tools.runtime()),
@@ -153,9 +165,14 @@ class Cluster(Kube):
         (self.volumes / ".filler").unlink()
 
     def leader(self):
-        """The master whose controller-manager holds the Lease, or None."""
-        lease = self.get("lease", "kube-controller-manager", "kube-system") or {"spec": {}}
-        return self.nodes.get(lease["spec"].get("holderIdentity", "").partition("_")[0])
+        """The machine whose flexdriver controller is to act, or None."""
+        return self.nodes.get(self.lease_holder().partition("_")[0])
+
+    def lease_holder(self):
+        where = ("kube-controller-manager", "kube-system")
+        if "flexvolume" not in self.front_ends:
+            where = ("flexdriver-controller", "flexdriver")
+        return (self.get("lease", *where) or {"spec": {}})["spec"].get("holderIdentity", "")
 
     def on_each(self, action, nodes=None):
         """Call action(node) for all nodes side by side, and return the results."""

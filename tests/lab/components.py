@@ -79,7 +79,7 @@ def controller_manager(credentials):
         *("kube-controller-manager", f"--kubeconfig={credentials}/controller-manager.conf"),
         *("--use-service-account-credentials", f"--root-ca-file={credentials}/tls.crt"),
         f"--service-account-private-key-file={credentials}/tls.key",
-        *(f"--flex-volume-plugin-dir={PLUGIN_DIR}", "-v=2", *_no_ports()),
+        *("-v=2", *_no_ports()),
     ]
 
 

@@ -6,6 +6,7 @@ with DriverCluster.start(extra_config='[failover]\\nmode = "off"') as cluster:
     pod = cluster.wait_for_pod("db")
 """
 
+import hashlib
 import json
 import os
 import sys
@@ -22,7 +23,16 @@ from tests.lab.nodes import Node
 from tests.lab.waiting import wait_until
 
 DRIVER_DIR = f"{PLUGIN_DIR}/flexdriver~loop"
-STAGING_DIR = "/var/lib/kubelet/plugins/kubernetes.io/flexvolume/flexdriver/loop/mounts"
+INSTALL_DIR = "/var/lib/flexdriver/bin"
+
+
+def staging_path(driver, volume):
+    if "/" in driver:
+        return f"/var/lib/kubelet/plugins/kubernetes.io/flexvolume/{driver}/mounts/{volume}"
+    folder = (
+        f"{driver}/{hashlib.sha256(volume.encode()).hexdigest()}" if tools.MINOR >= 24 else f"pv/{volume}"
+    )
+    return f"/var/lib/kubelet/plugins/kubernetes.io/csi/{folder}/globalmount"
 
 
 class Pod(NamedTuple):
@@ -32,12 +42,27 @@ class Pod(NamedTuple):
 
 
 class DriverCluster(Cluster):
+    """FlexVolume alone is installed with kustomize, and CSI with Helm."""
+
+    values = {}
+
+    @property
+    def driver(self):
+        """That of the first front end."""
+        return manifests.CSI_DRIVER if self.front_ends[0] == "csi" else manifests.DRIVER
+
+    @property
+    def controllers(self):
+        """The machines that run one."""
+        return [self.nodes[pod["spec"]["nodeName"]] for pod in installation.pods(self, "controller")]
+
     @classmethod
-    def start(cls, *arguments, extra_config="", image=None, **options):
-        """Takes what `Cluster.start` does. `extra_config` is that of `config`."""
+    def start(cls, *arguments, extra_config="", image=None, values=None, **options):
+        """Takes what `Cluster.start` does. `extra_config` is that of `config`, and `values` the chart's."""
         image = image or driver_image.build()
         cluster = super().start(*arguments, **options)
         try:
+            cluster.values = values or {}
             cluster.install(cluster.config(extra_config), image)
         except BaseException:
             cluster.__exit__(*sys.exc_info())
@@ -47,14 +72,22 @@ class DriverCluster(Cluster):
     def config(self, extra=""):
         """The lab's config, then more TOML. Keys before its first table belong to [cluster]."""
         backend = f'[backends.loop]\ntype = "loop"\npath = {json.dumps(str(self.volumes))}\n'
-        return f"{backend}\n[cluster]\n{extra}\n"
+        return f"{backend}\n{self._cluster_table()}{extra}\n"
 
     def install(self, config=None, image=None):
         """Install or upgrade: by default to the working tree's source, with the config unchanged."""
         image = image or driver_image.build()
         config = config or self.current_config()
         self._load(image)
-        installation.install(self, image, config, "overlays/loop", self._patches())
+        if "csi" in self.front_ends:
+            controller = {
+                **self.values.get("controller", {}),
+                "volumes": [self._share()[0]],
+                "volumeMounts": [self._share()[1]],
+            }
+            installation.helm_install(self, image, config, **{**self.values, "controller": controller})
+        else:
+            installation.install(self, image, config, "overlays/loop", self._patches())
         self._wait_for_config(config)
 
     def offer(self, image):
@@ -98,18 +131,19 @@ class DriverCluster(Cluster):
             self._wait_for_config(config)
 
     def installed_config(self, node):
-        return node.path(f"{DRIVER_DIR}/.config.toml").read_text()
+        folder = PLUGIN_DIR if "flexvolume" in self.front_ends else INSTALL_DIR
+        return node.path(f"{folder}/flexdriver~loop/.config.toml").read_text()
 
     def driver_pod(self, component, node):
         """The name of the driver's "node" or "controller" pod on a machine."""
         (pod,) = installation.pods(self, component, node.name)
         return pod["metadata"]["name"]
 
-    def flexdriver(self, *arguments, **options):
+    def flexdriver(self, *arguments, program=("-m", "flexdriver"), **options):
         """Run the working tree's CLI as from a laptop: with a kubeconfig, and no config file."""
         environment = {**os.environ, "KUBECONFIG": str(self.kubeconfig)}
         with self.inside():
-            return tools.run(sys.executable, "-m", "flexdriver", *arguments, env=environment, **options)
+            return tools.run(sys.executable, *program, *arguments, env=environment, **options)
 
     def in_controller(self, *arguments, **options):
         """Run the CLI in the pod of the controller that acts."""
@@ -135,10 +169,19 @@ class DriverCluster(Cluster):
         """Make an empty volume with its PV and claim. `options` are those of `manifests.volume`."""
         with (self.volumes / f"{name}.img").open("xb") as file:
             file.truncate(parse_size(size))
-        self.apply(manifests.volume(name, size, **options))
+        self.apply(manifests.volume(name, size, **{"driver": self.driver, **options}))
         # A claim that the binder sees before its PV waits 15 s for another try.
         wait_until(lambda: self.get("persistentvolume", name)["status"]["phase"] != "Pending", name, 60, 0.05)
         self.apply(manifests.claim(name, size))
+
+    def pv_of(self, claim):
+        """The name of a claim's PV, once it is bound."""
+
+        def bound():
+            found = self.get("persistentvolumeclaim", claim)
+            return found["status"].get("phase") == "Bound" and found["spec"]["volumeName"]
+
+        return wait_until(bound, f"the claim {claim} to be bound")
 
     def devices(self, volume):
         """The loop devices on a volume's file, fenced or not, according to the kernel."""
@@ -148,8 +191,8 @@ class DriverCluster(Cluster):
 
     def mounted_on(self, volume):
         """The nodes that are on and have the volume staged, according to their mount tables."""
-        path = f"{STAGING_DIR}/{volume}"
-        return [node for node in self.nodes.values() if node.pid and path in node.mounts()]
+        paths = {staging_path(driver, volume) for driver in (manifests.DRIVER, manifests.CSI_DRIVER)}
+        return [node for node in self.nodes.values() if node.pid and not paths.isdisjoint(node.mounts())]
 
     def wait_for_pod(self, app, node=None, other_than=None, timeout=180):
         """Return a Ready pod labelled app=APP; if given, one on `node` that is not `other_than`."""
@@ -182,15 +225,23 @@ class DriverCluster(Cluster):
 
     def _wait_for_config(self, config):
         def is_installed():
-            if all(self.installed_config(node) == config for node in self.nodes.values() if node.pid):
+            nodes = [self.nodes[pod["spec"]["nodeName"]] for pod in installation.pods(self, "node")]
+            if all(self.installed_config(node) == config for node in nodes if node.pid):
                 return True
             installation.hurry_config(self)
             return False
 
         wait_until(is_installed, "every machine to install the config", interval=1)
 
+    def _cluster_table(self):
+        return "[cluster]\n" + f"front_ends = {json.dumps(self.front_ends)}\n" * ("csi" in self.front_ends)
+
+    def _share(self):
+        """A volume and its mount, for the controller."""
+        path = str(self.share)
+        return {"name": "share", "hostPath": {"path": path}}, {"name": "share", "mountPath": path}
+
     def _patches(self):
-        controller = {"name": "controller", "volumeMounts": [{"name": "share", "mountPath": str(self.share)}]}
-        volume = {"name": "share", "hostPath": {"path": str(self.share)}}
-        spec = {"containers": [controller], "volumes": [volume]}
+        volume, mount = self._share()
+        spec = {"containers": [{"name": "controller", "volumeMounts": [mount]}], "volumes": [volume]}
         return [installation.daemon_set_patch("flexdriver-controller", spec)]

@@ -1,8 +1,11 @@
-"""Pytest hooks for a conftest.py whose tests use a cluster lab: import them there."""
+"""What pytest needs in a conftest.py whose tests use a cluster lab: import them there."""
 
 import pytest
 
 from tests.lab.cluster import Cluster
+
+EITHER_FRONT_END = ["flexvolume", pytest.param("csi", marks=pytest.mark.csi)]
+"""The params of a fixture whose tests are to run once for each."""
 
 
 @pytest.hookimpl(wrapper=True)

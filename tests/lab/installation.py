@@ -4,9 +4,10 @@ import json
 import re
 import shutil
 import time
+from contextlib import suppress
 
-from tests.lab import driver_image
-from tests.lab.kube import is_ready, restarts
+from tests.lab import driver_image, tools
+from tests.lab.kube import ApiError, is_ready, restarts
 from tests.lab.tools import MINOR
 from tests.lab.waiting import wait_until
 
@@ -50,6 +51,37 @@ def apply(kube, image, config, base, patches):
     kube.kubectl("apply", "--kustomize", folder)
 
 
+def helm_install(kube, image, config, **values):
+    """Install or upgrade with the chart, as docs/install-csi.md says."""
+    folder = kube.kubeconfig.parents[1]
+    (folder / "config.toml").write_text(config)
+    (folder / "values.json").write_text(
+        json.dumps({"image": {"repository": driver_image.NAME, "tag": image.tag}, **values})
+    )
+    kube.kubectl("apply", "--filename", image.source / "daemonset/base/namespace.yaml")
+    helm(
+        kube,
+        *(
+            "upgrade",
+            "--install",
+            "flexdriver",
+            image.source / "daemonset",
+            "--take-ownership",
+            "--force-conflicts",
+        ),
+        *("--values", folder / "values.json", "--set-file", f"config={folder}/config.toml"),
+    )
+    hurry_config(kube)
+    wait_until_rolled_out(kube)
+
+
+def helm(kube, *arguments):
+    program, home = tools.helm(), str(kube.kubeconfig.with_name("helm-home"))
+    with kube.inside():
+        where = ("--kubeconfig", kube.kubeconfig, "--namespace", NAMESPACE)
+        return tools.run(program, *where, *arguments, env={"HOME": home}, timeout=300)
+
+
 def daemon_set_patch(name, pod_spec, **spec):
     return {
         "apiVersion": "apps/v1",
@@ -67,8 +99,9 @@ def pods(kube, component, node=None):
 
 def hurry_config(kube):
     """Make each kubelet refresh the ConfigMap now. Left alone, it takes up to 90 s."""
-    for pod in pods(kube, "node"):
-        kube.annotate("pod", pod["metadata"]["name"], {"lab/touched": str(time.time())}, NAMESPACE)
+    for pod in (*pods(kube, "node"), *pods(kube, "controller")):
+        with suppress(ApiError):  # It has just gone.
+            kube.annotate("pod", pod["metadata"]["name"], {"lab/touched": str(time.time())}, NAMESPACE)
 
 
 def wait_until_rolled_out(kube):
@@ -78,13 +111,20 @@ def wait_until_rolled_out(kube):
         is_current = status.get("observedGeneration") == daemon_set["metadata"]["generation"]
         return is_current and set(counts) == {status["desiredNumberScheduled"]}
 
+    def is_deployed(deployment):
+        status = deployment["status"]
+        counts = {status.get(key) for key in ("replicas", "updatedReplicas", "readyReplicas")}
+        is_current = status.get("observedGeneration") == deployment["metadata"]["generation"]
+        return is_current and counts == {deployment["spec"]["replicas"]}
+
     def is_done():
         daemon_sets, all_pods = kube.list("daemonsets", NAMESPACE), kube.list("pods", NAMESPACE)
         for pod in all_pods:
             name = pod["metadata"]["name"]
             if restarts(pod) >= earlier.get(name, 0) + 3:
                 raise RuntimeError(f"the pod {name} keeps crashing")
-        return all(map(is_rolled_out, daemon_sets)) and all(map(is_ready, all_pods))
+        are_deployed = all(map(is_deployed, kube.list("deployments", NAMESPACE)))
+        return all(map(is_rolled_out, daemon_sets)) and are_deployed and all(map(is_ready, all_pods))
 
     earlier = {pod["metadata"]["name"]: restarts(pod) for pod in kube.list("pods", NAMESPACE)}
     wait_until(is_done, "the driver's pods to be Ready", timeout=300, interval=0.5)

@@ -19,9 +19,12 @@ def main():
 @click.option("--workers", default=2)
 @click.option("--masters", default=1)
 @click.option("--config", default="", help="More TOML for the driver.")
-def up(workers, masters, config):
+@click.option(
+    "--front-end", "front_ends", multiple=True, default=["flexvolume"], help="Or csi; may be repeated."
+)
+def up(workers, masters, config, front_ends):
     """Start a lab with flexdriver installed. It lasts until this process ends."""
-    with DriverCluster.start(workers, masters, extra_config=config) as cluster:
+    with DriverCluster.start(workers, masters, extra_config=config, front_ends=front_ends) as cluster:
         click.echo(f"export LAB={cluster.folder}  # kill {os.getpid()} removes it")
         signal.pause()
 

@@ -3,6 +3,7 @@
 from tests.lab.tools import BUSYBOX, MINOR
 
 DRIVER = "flexdriver/loop"
+CSI_DRIVER = "loop.flexdriver.io"
 IDLE = "trap exit TERM; sleep 2147483647 & wait"
 
 
@@ -10,20 +11,49 @@ def volume(name, size="64Mi", fs_type="ext4", options=None, driver=DRIVER):
     spec = {
         "capacity": {"storage": size},
         "accessModes": ["ReadWriteOnce"],
-        "flexVolume": {"driver": driver, "fsType": fs_type, "options": options or {}},
     }
+    if "/" in driver:
+        spec["flexVolume"] = {"driver": driver, "fsType": fs_type, "options": options or {}}
+    else:
+        spec["csi"] = {
+            "driver": driver,
+            "volumeHandle": name,
+            "fsType": fs_type,
+            "volumeAttributes": options or {},
+        }
     return _object("v1", "PersistentVolume", name, spec)
 
 
-def claim(name, size="64Mi", storage_class=""):
-    """With no class, it binds to the PV of the same name."""
+def claim(name, size="64Mi", storage_class="", **fields):
+    """With no class, it binds to the PV of the same name. Other keywords are fields of its spec."""
     spec = {
         "storageClassName": storage_class,
         "accessModes": ["ReadWriteOnce"],
         "resources": {"requests": {"storage": size}},
         **({} if storage_class else {"volumeName": name}),
+        **fields,
     }
     return _object("v1", "PersistentVolumeClaim", name, spec)
+
+
+def storage_class(name, driver, parameters=None, **fields):
+    head = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": name}}
+    return {
+        **head,
+        "provisioner": driver,
+        "parameters": parameters or {},
+        "allowVolumeExpansion": True,
+        **fields,
+    }
+
+
+def as_raw_block(workload):
+    """Give a workload or a pod its first claim as the device /dev/data."""
+    container = workload["spec"].get("template", workload)["spec"]["containers"][0]
+    container["volumeDevices"] = [
+        {"name": container["volumeMounts"].pop(0)["name"], "devicePath": "/dev/data"}
+    ]
+    return workload
 
 
 def template(

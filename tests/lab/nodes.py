@@ -2,6 +2,8 @@
 
 import re
 import shutil
+from contextlib import suppress
+from pathlib import Path
 
 from tests.lab import components, tools
 from tests.lab.components import MASTER_ROLE, PLUGIN_DIR, SUBNET
@@ -56,6 +58,18 @@ class Node(Machine):
         if self.pid:
             self.cluster.network.ip(f"link delete {self.name}")
         self.halt()
+
+    def halt(self):
+        """kubelet holds each raw block volume open with a loop device, which the shared kernel would keep."""
+        locks = []
+        for attribute in Path("/sys/block").glob("loop*/loop/backing_file"):
+            with suppress(OSError):  # Devices come and go.
+                _, folder, rest = attribute.read_text().strip().partition("/var/lib/kubelet/")
+                if folder and self.path(folder + rest).exists():
+                    locks.append(f"/dev/{attribute.parts[3]}")
+        super().halt()
+        for device in locks:
+            tools.run("losetup", "--detach", device, check=False)
 
     def wait_until_ready(self):
         """Wait until kubelet answers, and Kubernetes would put a pod here."""
@@ -148,9 +162,14 @@ class Master(Node):
             if loader := re.search(rb"/lib\w*/ld-linux[\w.-]+", file.read(8192)):
                 shutil.copy(loader[0].decode(), self.path(f"{root}/.private/loader"))
                 command.insert(0, "/.private/loader")
+        seen = PLUGIN_DIR
+        if "flexvolume" in self.cluster.front_ends:
+            arguments.append(f"--flex-volume-plugin-dir={PLUGIN_DIR}")
+        else:  # As on a managed control plane, it has no way to a driver.
+            seen = CREDENTIALS
         self.define(
             "controller-manager",
-            *("unshare", "--mount", "sh", "-ec", _IN_EMPTY_ROOT, root, PLUGIN_DIR, CREDENTIALS),
+            *("unshare", "--mount", "sh", "-ec", _IN_EMPTY_ROOT, root, seen, CREDENTIALS),
             *command,
             *arguments,
             *self.cluster.controller_manager_flags,

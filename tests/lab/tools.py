@@ -55,6 +55,14 @@ def kubernetes():
     return folder / "bin"
 
 
+def helm():
+    folder = BUILD / "tools" / "helm"
+    with first_use(folder) as missing:
+        if missing:
+            asyncio.run(_from_conda_forge(folder, "kubernetes-helm"))
+    return folder / "bin/helm"
+
+
 async def _from_conda_forge(folder, *packages):
     import rattler  # Only the labs' targets install it.
 

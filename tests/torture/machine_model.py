@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from flexdriver._util import files, sealing
 from flexdriver._util.threads import InTurn
+from flexdriver.csi.node_plugins import NodePlugins
 from flexdriver.errors import BusyError, DriverError, RefusedError, UnreachableError
 from flexdriver.flex.protocol import Options
 from flexdriver.kube.workqueue import WorkQueue
@@ -241,7 +242,7 @@ class AgentProcess:
         self._mounts, self._next_review = None, 0
         machine.agent = self
         self.api = ModelApi(machine.world.store, self._request, None)
-        self._agent = agent.Agent(None, checks=())
+        self._agent = agent.Agent(None, checks=(), front_end=NodePlugins)
         self._agent._records.start = lambda: None
         self._agent._watch_machine = lambda upkeep: setattr(self, "_upkeep", upkeep)
         self._agent.run()

@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import requests
 
-from tests.e2e.failover.scene import Scene, start_fast_lab
+from tests.e2e.failover.scene import Scene, on_masters, start_fast_lab
 from tests.lab import installation
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
 from tests.lab.kube import ApiError, is_ready
 from tests.lab.waiting import wait_until
 from tests.torture.faults import PATIENCE, Faults, long_run
@@ -131,8 +131,7 @@ class ClusterFaults(Faults):
 
     def _publish(self, config):
         self.cluster.configure(config, wait=False)
-        with suppress(ApiError):  # A pod has just gone.
-            installation.hurry_config(self.cluster)
+        installation.hurry_config(self.cluster)
 
     def _revive(self, app):
         """A file system whose journal met the full pool stays down, until the admin restarts its pod."""
@@ -151,9 +150,9 @@ class ClusterFaults(Faults):
         wait_until(is_seen_to, f"{app} to write again, or to keep failing", PATIENCE, interval=1)
 
 
-@pytest.fixture
-def cluster(private_mounts):
-    with start_fast_lab(workers=3, masters=2, pool=True) as cluster:
+@pytest.fixture(params=EITHER_FRONT_END)
+def cluster(request, private_mounts):
+    with start_fast_lab(workers=3, masters=2, pool=True, **on_masters(request.param)) as cluster:
         yield cluster
 
 

@@ -84,7 +84,8 @@ class Controller:
     def _start(self, clock):
         world = self.world
         api = ModelApi(world.store, world.step, world.delete_pod)
-        runtime = self.runtime = Runtime(world.config, api, self.master, FlexFrontEnd())
+        runtime = self.runtime = Runtime(world.config, api, self.master)
+        runtime.front_ends.append(FlexFrontEnd({}))
         runtime.events = _Events(world, self)
         runtime.cache.records.wait = self._wait_for_record
         self.watcher = Watcher(world.store, [*runtime.cache.informers, runtime.leadership._informer])

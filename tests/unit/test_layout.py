@@ -6,7 +6,19 @@ import re
 
 from tests.dependencies import PROJECT
 
-LAYERS = ["__main__", "cli", "flex", "testing", "admin", "controller", "control", "backends", "node", "kube"]
+LAYERS = [
+    "__main__",
+    "cli",
+    "flex",
+    "csi",
+    "testing",
+    "admin",
+    "controller",
+    "control",
+    "backends",
+    "node",
+    "kube",
+]
 """Each imports only those after it, and the modules that are in none."""
 OLD_NAMES = {"protocol", "control.by_hand"}
 FILES = {
@@ -61,6 +73,7 @@ def test_on_a_node_only_the_agent_knows_kubernetes():
 
 def test_only_the_front_end_knows_its_protocol():
     assert imports_where(lambda a, b: b == "flex.protocol" and layer(a) != "flex") == []
+    assert imports_where(lambda a, b: layer(b) == "csi" and layer(a) not in ("csi", "cli")) == []
 
 
 def test_one_module_starts_threads():

@@ -9,7 +9,7 @@ components:
 images:
   - name: flexdriver
     newName: registry.example.com/flexdriver
-    newTag: 1.1.0
+    newTag: 1.2.0
 
 configMapGenerator:
   - name: flexdriver

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from flexdriver.backends.arrays.luns import LunNumbers
+from flexdriver.backends.arrays.luns import NUMBERS, LunNumbers
 from flexdriver.backends.arrays.names import Disk, Names
 from flexdriver.backends.base import Backend, Context, S, Volume
 
@@ -11,6 +11,10 @@ from flexdriver.backends.base import Backend, Context, S, Volume
 class ListedArray(Backend[S]):
     max_label: ClassVar[int]
     """The longest name that the array takes."""
+
+    @classmethod
+    def volume_limit(cls, settings: S) -> int:
+        return len(NUMBERS)
 
     def __init__(self, context: Context, settings: S) -> None:
         super().__init__(context, settings)

@@ -1,5 +1,6 @@
 """Azure managed disks, on VMs and on the instances of scale sets."""
 
+import os
 import re
 import threading
 from contextlib import suppress
@@ -39,6 +40,11 @@ _MACHINE_ID = (
 class AzureBackend(Backend[api.Settings]):
     Settings = api.Settings
     parameters = frozenset({"skuName", "iops", "throughput", "diskEncryptionSetID", "zone"})
+
+    @classmethod
+    def volume_limit(cls, settings: api.Settings) -> int:
+        """Most sizes take two data disks for each virtual CPU."""
+        return min(2 * (os.cpu_count() or 1), 32)
 
     def __init__(self, context: Context, settings: api.Settings) -> None:
         super().__init__(context, settings)

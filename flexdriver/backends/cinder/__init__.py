@@ -61,6 +61,11 @@ class CinderBackend(Backend[CinderSettings]):
     parameters = frozenset({"type", "availability"})
     settle_time = 60  # Cinder's and Nova's own rpc_response_timeout.
 
+    @classmethod
+    def volume_limit(cls, settings: CinderSettings) -> int:
+        """virtio-blk gives a server 26 disks, its root disk included."""
+        return 25 if settings.attach == "nova" else 0
+
     def __init__(self, context: Context, settings: CinderSettings) -> None:
         super().__init__(context, settings)
         wait, detach_wait = settings.operation_timeout, settings.detach_timeout

@@ -33,6 +33,11 @@ class EbsBackend(Backend[api.Settings]):
     parameters = frozenset({"type", "iops", "throughput", "encrypted", "kmsKeyId", "zone"})
     stale_devices_revive = False
 
+    @classmethod
+    def volume_limit(cls, settings: api.Settings) -> int:
+        """Most Nitro instances have 28 slots, for the root volume and the network interfaces too."""
+        return 24
+
     def __init__(self, context: Context, settings: api.Settings) -> None:
         super().__init__(context, settings)
         self._ours = {INSTALLATION_TAG: context.installation}

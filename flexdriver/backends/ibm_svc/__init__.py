@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from flexdriver.backends.arrays import protection
 from flexdriver.backends.arrays.luns import (
+    NUMBERS,
     LunNumbers,
     access_by,
     already_mapped,
@@ -48,6 +49,10 @@ class SvcBackend(Backend[SvcSettings]):
     uses_san = True
     parameters = frozenset({"pool", "provisioning", "iogrp"})
     lacks = frozenset({"alias"})
+
+    @classmethod
+    def volume_limit(cls, settings: SvcSettings) -> int:
+        return len(NUMBERS)
 
     def __init__(self, context: Context, settings: SvcSettings) -> None:
         super().__init__(context, settings)

@@ -1,12 +1,14 @@
 """Failover's changes to Nodes and pods."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 
 from flexdriver.controller.failover.keys import DISRUPTION, FINALIZER, QUARANTINED, quarantine_of
 from flexdriver.controller.failover.view import is_unfinished
+from flexdriver.controller.runtime import Runtime
 from flexdriver.errors import AbsentError, RefusedError
 from flexdriver.kube.api import Api, compare_and_swap
+from flexdriver.kube.drivers import Use
 from flexdriver.kube.objects import Condition, Node, Pod, Taint
 
 Patch = dict[str, dict[str, object]]
@@ -36,6 +38,31 @@ def set_finalizer(api: Api, name: str, wanted: Callable[[Node], bool]) -> bool:
         return {"metadata": {"finalizers": [*others, FINALIZER] if wanted(node) else others}}
 
     return edit_node(api, name, change)
+
+
+def release(runtime: Runtime, name: str, uid: str, uses: Collection[Use]) -> None:
+    """Let Kubernetes attach fenced volumes elsewhere, as it does once they have left volumesInUse."""
+    attachments = {each for use in uses for each in runtime.cache.drivers.attachments(use)}
+
+    def change(node: Node) -> Patch:
+        kept = [each for each in node.status.volumes_in_use if each not in attachments]
+        return {"status": {"volumesInUse": kept}} if len(kept) < len(node.status.volumes_in_use) else {}
+
+    for front_end in runtime.front_ends:
+        front_end.release(runtime.api, name, uid, uses)
+    edit_node(runtime.api, name, change, uid)
+
+
+def list_as_attached(api: Api, name: str, attachment: str, device: str) -> None:
+    def change(node: Node) -> Patch:
+        listed = {each.name: each.device_path for each in node.status.volumes_attached}
+        if attachment in listed:
+            return {}
+        # The API server demands devicePath, even where it is empty.
+        entries = [{"name": key, "devicePath": path} for key, path in {**listed, attachment: device}.items()]
+        return {"status": {"volumesAttached": entries}}
+
+    edit_node(api, name, change)
 
 
 def _taints(taints: list[Taint]) -> Patch:

@@ -19,7 +19,6 @@ from flexdriver.controller.failover.proofs import Proofs
 from flexdriver.controller.failover.recovery import Recovery
 from flexdriver.controller.failover.settings import FailoverSettings
 from flexdriver.controller.failover.verdict import State
-from flexdriver.controller.failover.view import lists_ours
 from flexdriver.controller.runtime import Runtime
 from flexdriver.kube.objects import Node
 
@@ -95,7 +94,7 @@ class Failover:
         """Kubernetes remembers a deleted Node's volumesInUse for six minutes, beyond anyone's reach."""
         if node.metadata.deletion_timestamp and FINALIZER not in node.metadata.finalizers:
             return False
-        return self.settings.mode == "on" and lists_ours(node, self.runtime.attachers)
+        return self.settings.mode == "on" and self.runtime.cache.drivers.any_listed_in(node)
 
     def _set_finalizer(self, name: str) -> None:
         self.runtime.leadership.check()

@@ -11,9 +11,9 @@ from flexdriver._util.threads import InTurn
 from flexdriver.control.attacher import Attacher
 from flexdriver.controller.failover.keys import quarantine_of
 from flexdriver.controller.failover.view import NodeView
-from flexdriver.controller.front_end import Use
 from flexdriver.controller.runtime import Runtime
 from flexdriver.errors import AbsentError, describe
+from flexdriver.kube.drivers import Use
 
 _PATIENCE = 2
 _TRUSTED_FOR = 10

@@ -20,8 +20,8 @@ from flexdriver.controller.failover.plan import Move, why_it_blocks, why_it_stay
 from flexdriver.controller.failover.proofs import Proofs
 from flexdriver.controller.failover.verdict import State
 from flexdriver.controller.failover.view import NodeView
-from flexdriver.controller.front_end import Use
 from flexdriver.errors import BusyError, DriverError, RefusedError, StillAttachedError, describe
+from flexdriver.kube.drivers import Use
 from flexdriver.kube.objects import Node, Pod
 
 _HUNG_AFTER = 10
@@ -311,7 +311,7 @@ class Mover:
             batch = waiting.copy()
             try:
                 self._runtime.leadership.check()
-                self._runtime.front_end.release(self._runtime.api, node.name, node.metadata.uid, batch)
+                edits.release(self._runtime, node.name, node.metadata.uid, batch)
             except DriverError:
                 waiting -= mine  # By a later batch it may be mapped and in use again.
                 raise

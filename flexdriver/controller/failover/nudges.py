@@ -37,10 +37,10 @@ class Nudges:
         """By a pod's UID: when to nudge it, and how often that was done."""
 
     def expect(self, view: NodeView, move: Move) -> None:
-        end, moved = self._clock() + _FOR_SECONDS, {use.attachment for use in move.volumes}
+        end = self._clock() + _FOR_SECONDS
         with self._lock:
             for claim, pv in view.pvs.items():
-                if pv.attachment in moved:
+                if view.drivers.use_of(pv) in move.volumes:
                     self._claims[claim] = pv.attachment, end
 
     @property

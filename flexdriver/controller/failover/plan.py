@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from flexdriver.controller.failover.keys import FAILOVER, QUARANTINED, opted_out
 from flexdriver.controller.failover.view import NodeView
-from flexdriver.controller.front_end import Use
+from flexdriver.kube.drivers import Use
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 
 # Sources that are never attached to a node, and hold nothing that a new pod would miss.
@@ -136,7 +136,7 @@ def _doubt(view: NodeView) -> str:
 
 
 def _may_be_in_use(use: Use, view: NodeView) -> bool:
-    claim = next((pv.spec.claim_ref for pv in view.listed_pvs if pv.name == use.pv), None)
+    claim = pv.spec.claim_ref if (pv := view.pv_for(use)) else None
     named = claim and any(f"{claim.namespace}/{claim.name}" in pod.claims for pod in view.pods)
     return bool(named) or use.pv in view.unreadable_pvs
 
@@ -151,7 +151,7 @@ def _is_abandoned(move: Move, view: NodeView) -> bool:
     While the Node is still Ready, the scheduler may put an evicted pod's successor on it.
     """
     others = [pod for pod in move.pods if pod.metadata.uid not in view.evicted]
-    in_use = any(use.attachment in view.node.status.volumes_in_use for use in move.volumes)
+    in_use = not view.drivers.uses(view.node.status.volumes_in_use).isdisjoint(move.volumes)
     return not others or (in_use and all(map(_is_unknown_to_kubelet, others)))
 
 
@@ -205,8 +205,7 @@ def _is_shared_file_system(pv: PersistentVolume, node: Node) -> bool:
         return True
     if not pv.spec.csi or not {"ReadWriteMany", "ReadOnlyMany"} & set(pv.spec.access_modes):
         return False
-    attachment = f"kubernetes.io/csi/{pv.spec.csi.get('driver')}^{pv.spec.csi.get('volumeHandle')}"
-    return all(each.name != attachment for each in node.status.volumes_attached)
+    return all(each.name != pv.attachment for each in node.status.volumes_attached)
 
 
 def _controller_kind(pod: Pod) -> str:

@@ -5,15 +5,15 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from flexdriver.controller.failover.keys import is_deleted
-from flexdriver.controller.front_end import Use
 from flexdriver.controller.runtime import Runtime
+from flexdriver.kube.drivers import Drivers, Use
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 from flexdriver.kube.records import NodeRecord
 
 
 class NodeView(Struct, frozen=True):
     node: Node
-    drivers: frozenset[str]
+    drivers: Drivers
     pods: tuple[Pod, ...] = ()
     """Those that have not finished."""
     pvs: dict[str, PersistentVolume] = {}
@@ -36,16 +36,16 @@ class NodeView(Struct, frozen=True):
 
     @property
     def attached(self) -> set[Use]:
-        return parse_uses((each.name for each in self.node.status.volumes_attached), self.drivers)
+        return self.drivers.attached_to(self.node)
 
     @property
     def listed(self) -> set[Use]:
-        return listed_in(self.node, self.drivers)
+        return self.drivers.listed_in(self.node)
 
     def uses(self, pod: Pod) -> set[Use]:
         pvs = (self.pvs[claim] for claim in pod.claims if claim in self.pvs)
         inline = (volume for volume in pod.spec.volumes if "flexVolume" in volume)
-        found = {Use(pv.driver, pv.name) for pv in pvs}
+        found = set(map(self.drivers.use_of, pvs))
         found |= {Use(volume["flexVolume"]["driver"], volume["name"]) for volume in inline}
         return {use for use in found if use.driver in self.drivers}
 
@@ -55,27 +55,11 @@ class NodeView(Struct, frozen=True):
 
     def volume_of(self, use: Use) -> str:
         """Return its name on the storage, which two PVs may share."""
+        return pv.volume if (pv := self.pv_for(use)) else use.pv
+
+    def pv_for(self, use: Use) -> PersistentVolume | None:
         known = (*self.pvs.values(), *self.listed_pvs)
-        return next((pv.volume for pv in known if pv.name == use.pv), use.pv)
-
-
-def parse_uses(attachments: Iterable[str], drivers: Collection[str]) -> set[Use]:
-    split = (name.rpartition("/") for name in attachments)
-    return {Use(driver, pv) for driver, _, pv in split if driver in drivers}
-
-
-def listed_in(node: Node, drivers: Collection[str]) -> set[Use]:
-    """Return what is in either of the Node's lists."""
-    attached = (each.name for each in node.status.volumes_attached)
-    return parse_uses((*attached, *node.status.volumes_in_use), drivers)
-
-
-def lists_ours(node: Node, drivers: Collection[str]) -> bool:
-    """The same as bool(listed_in(...)), and quick enough to ask of every node all the time."""
-    prefixes = tuple(f"{driver}/" for driver in drivers)
-    return any(name.startswith(prefixes) for name in node.status.volumes_in_use) or any(
-        each.name.startswith(prefixes) for each in node.status.volumes_attached
-    )
+        return next((pv for pv in known if self.drivers.use_of(pv) == use), None)
 
 
 def is_unfinished(pod: Pod) -> bool:
@@ -97,12 +81,12 @@ def view_of(
         for driver, attacher in runtime.attachers.items()
         for volume in (record.status.volumes.get(attacher.ports.backend, ()) if record else ())
     ]
-    listed = (runtime.cache.pvs.get(use.pv) for use in listed_in(node, runtime.attachers))
+    listed = map(runtime.cache.pv_for, runtime.cache.drivers.listed_in(node))
     # No mount survives a boot. The record is older than that until the agent has run, or after a restore.
     boots = {node.status.node_info.boot_id, record.status.boot_id if record else ""} - {""}
     return NodeView(
         node,
-        frozenset(runtime.attachers),
+        runtime.cache.drivers,
         unfinished,
         {claim: pv for claim, pv in pvs.items() if pv},
         evicted,

@@ -5,10 +5,18 @@ from collections.abc import Mapping
 
 from lightkube.utils.quantity import parse_quantity
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flexdriver.backends.base import Volume
 from flexdriver.errors import InputError
-from flexdriver.kube.objects import PREFIX, Node, PersistentVolume, PersistentVolumeClaim, StorageClass
+from flexdriver.kube.objects import (
+    PREFIX,
+    Node,
+    PersistentVolume,
+    PersistentVolumeClaim,
+    Reference,
+    StorageClass,
+)
 from flexdriver.model import FILE_SYSTEMS
 from flexdriver.units import MAX_SIZE, MIB
 
@@ -17,21 +25,28 @@ SELECTED_NODE = "volume.kubernetes.io/selected-node"
 FINALIZER = PREFIX + "reclaim"
 VOLUME_ID = PREFIX + "volume-id"
 STORAGE = PREFIX + "storage"
+ACCESS_MODES = ("ReadWriteOnce", "ReadWriteOncePod")
 
 _ASKED_OF = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner")
-_PV_OPTIONS = ("mountOptions", "mkfsOptions")
+_FS_TYPE_KEYS = ("fsType", "csi.storage.k8s.io/fstype")
 _LEAST_SIZE = {"xfs": 300 * MIB}  # mkfs.xfs makes nothing smaller.
 _UBIQUITY = "ubiquity/flex"
 
 
-class Order(Struct, frozen=True):
+class Order(Struct, frozen=True, kw_only=True):
     size: int
     fs_type: str
-    options: dict[str, str]
-    parameters: dict[str, str]
-    topology: dict[str, str]
-    source_claim: str
+    mount_options: tuple[str, ...] = ()
+    mkfs_options: str = ""
+    parameters: dict[str, str] = {}
+    """The backend's own."""
+    topology: dict[str, str] = {}
+    volume_mode: str = "Filesystem"
+    access_modes: tuple[str, ...] = ("ReadWriteOnce",)
+    source_claim: str = ""
     """NAMESPACE/NAME of the claim to clone, or empty."""
+    source_snapshot: str = ""
+    """The name of the VolumeSnapshot to restore, or empty."""
 
 
 def provisioner_of(claim: PersistentVolumeClaim) -> str:
@@ -69,41 +84,50 @@ def storage(resources: dict[str, str]) -> int:
     return size
 
 
+def order_from(parameters: Mapping[str, str], size: int, fs_type: str = "") -> Order:
+    """Read a class's parameters. fs_type is for a caller who is told it apart from them."""
+    rest = dict(parameters)
+    if len(given := {rest.pop(key, "") for key in _FS_TYPE_KEYS} - {""}) > 1:
+        raise InputError(f"the class's parameters {' and '.join(_FS_TYPE_KEYS)} differ; keep one")
+    fs_type = fs_type or next(iter(given), "ext4")
+    if fs_type not in FILE_SYSTEMS:
+        raise InputError(f"the class's fsType {fs_type[:40]!r} is not supported; use ext4 or xfs")
+    return Order(
+        size=max(size, _LEAST_SIZE.get(fs_type, 0)),
+        fs_type=fs_type,
+        mount_options=tuple(filter(None, [rest.pop("mountOptions", "")])),
+        mkfs_options=rest.pop("mkfsOptions", ""),
+        parameters=rest,
+    )
+
+
 def order_for(claim: PersistentVolumeClaim, storage_class: StorageClass, node: Node | None) -> Order:
-    """Raise InputError, with what to change, for a claim that cannot be served."""
+    """Raise InputError, with what to change, for a claim that no front end can serve."""
     spec = claim.spec
-    if spec.volume_mode != "Filesystem":
-        raise InputError("raw block claims are not supported by FlexVolume; use volumeMode: Filesystem")
-    if others := [mode for mode in spec.access_modes if mode != "ReadWriteOnce"]:
+    if others := [mode for mode in spec.access_modes if mode not in ACCESS_MODES]:
         raise InputError(
             f"the access mode {others[0]} is not supported; a volume serves one node: use ReadWriteOnce"
         )
     if spec.selector is not None:
         raise InputError("a claim with a selector cannot be provisioned; remove it, or make a matching PV")
-    source = spec.data_source_ref or spec.data_source
-    if source and (
-        source.kind != "PersistentVolumeClaim" or source.namespace not in ("", claim.metadata.namespace)
-    ):
+    source = spec.data_source_ref or spec.data_source or Reference()
+    is_snapshot = (source.kind, source.api_group) == ("VolumeSnapshot", "snapshot.storage.k8s.io")
+    is_claim = source.kind == "PersistentVolumeClaim"
+    if source.kind and not ((is_claim or is_snapshot) and source.namespace in ("", claim.metadata.namespace)):
         raise InputError(
-            f"a {source.kind} cannot be the dataSource; name a claim in the same namespace, or restore a "
-            "snapshot with `flexdriver volume create --from`"
+            f"a {source.kind} cannot be the dataSource; name a claim or a VolumeSnapshot of this namespace"
         )
-    parameters = dict(storage_class.parameters)
-    fs_type = parameters.pop("fsType", "") or "ext4"
-    if fs_type not in FILE_SYSTEMS:
-        raise InputError(f"the class's fsType {fs_type!r} is not supported; use ext4 or xfs")
-    options = {key: parameters.pop(key) for key in _PV_OPTIONS if key in parameters}
-    if storage_class.mount_options:  # kubelet never starts a FlexVolume PV that has mountOptions of its own.
-        options["mountOptions"] = ",".join(
-            filter(None, [options.get("mountOptions"), *storage_class.mount_options])
-        )
-    return Order(
-        size=max(storage(spec.resources.requests), _LEAST_SIZE.get(fs_type, 0)),
-        fs_type=fs_type,
-        options=options,
-        parameters=parameters,
+    size = storage(spec.resources.requests)
+    order = order_from(storage_class.parameters, size)
+    return replace(
+        order,
+        size=size if spec.volume_mode == "Block" else order.size,
+        mount_options=(*order.mount_options, *storage_class.mount_options),
         topology=node.metadata.labels if node else _first_allowed(storage_class),
-        source_claim=f"{claim.metadata.namespace}/{source.name}" if source else "",
+        volume_mode=spec.volume_mode,
+        access_modes=spec.access_modes,
+        source_claim=f"{claim.metadata.namespace}/{source.name}" if is_claim else "",
+        source_snapshot=source.name if is_snapshot else "",
     )
 
 
@@ -117,7 +141,8 @@ def pv_for(
     meta = claim.metadata
     spec: dict[str, object] = {
         "capacity": {"storage": _quantity(volume.size)},
-        "accessModes": ["ReadWriteOnce"],
+        "accessModes": claim.spec.access_modes,
+        "volumeMode": claim.spec.volume_mode,
         "persistentVolumeReclaimPolicy": storage_class.reclaim_policy,
         "storageClassName": storage_class.name,
         "claimRef": {

@@ -1,8 +1,9 @@
 """Grows the volume of a claim that asks for more than it has.
 
-Kubernetes raises the PV's size without asking the driver, and kubelet starts no pod until expandfs has
-reached that size. So while the storage refuses, the PV is put back to the size that there is. Kubernetes
-does not raise it a second time, nor follow a request that is lowered, so that is done here too.
+Kubernetes raises a FlexVolume PV's size without asking the driver, and kubelet starts no pod until it
+has that size. So while the storage refuses, the PV is put back to the size that there is. Kubernetes
+does not raise it a second time, nor follow a request that is lowered, so that is done here too, as all of it
+is for a CSI PV.
 """
 
 import re
@@ -52,14 +53,21 @@ class Grower(Reconciler):
                 self._hold_back(claim, pv, cause)
             raise
         self.runtime.events.normal(claim, "VolumeGrown", f"the storage now has {format_size(volume.size)}")
-        if _condition(claim, OWED) or _exceeds(pv.spec.capacity, {"storage": str(volume.size)}):
+        is_untold = _exceeds(claim.spec.resources.requests, pv.spec.capacity) or not _condition(
+            claim, _PENDING
+        )
+        if (
+            _condition(claim, OWED)
+            or _exceeds(pv.spec.capacity, {"storage": str(volume.size)})
+            or (is_untold and not self.runtime.front_ends.of(pv.driver).kubernetes_resizes)
+        ):
             self._hand_to_kubelet(claim, pv)
         elif _condition(claim, _PENDING):
             self._nudge_pods(key)
 
     def _grow(self, claim: PersistentVolumeClaim, pv: PersistentVolume) -> Volume:
-        attacher, size = self.runtime.attachers[pv.driver], storage(claim.spec.resources.requests)
-        if pv.spec.flex_volume and "ro" in pv.spec.flex_volume.options.get("mountOptions", "").split(","):
+        attacher, size = self.attacher_of(pv.driver), storage(claim.spec.resources.requests)
+        if "ro" in pv.mount_options:
             raise RefusedError("its PV has ro in mountOptions, and a read-only file system cannot grow")
         identity.require_same(attacher, pv, attacher.backend.find(pv.volume))
         return Volumes(attacher).grow(pv.volume, size)
@@ -124,7 +132,7 @@ class Grower(Reconciler):
                 self.runtime.api.patch(Pod, pod.name, body, pod.metadata.namespace)
 
     def _is_growing(self, claim: PersistentVolumeClaim, pv: PersistentVolume) -> bool:
-        if pv.driver not in self.runtime.attachers or claim.status.phase != "Bound":
+        if pv.driver not in self.cache.drivers or claim.status.phase != "Bound":
             return False
         sizes = (claim.spec.resources.requests, pv.spec.capacity)
         return any(_exceeds(size, claim.status.capacity) for size in sizes) or bool(_condition(claim, OWED))

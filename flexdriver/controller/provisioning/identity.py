@@ -5,6 +5,7 @@ from msgspec import structs
 from flexdriver._util.names import digest
 from flexdriver.backends.base import AnyBackend, Volume
 from flexdriver.control.attacher import Attacher
+from flexdriver.control.volumes import SnapshotFacts
 from flexdriver.controller.provisioning.claims import STORAGE, VOLUME_ID, is_provisioned
 from flexdriver.errors import AbsentError, RefusedError
 from flexdriver.kube.objects import PersistentVolume
@@ -33,10 +34,26 @@ def require_same(attacher: Attacher, pv: PersistentVolume, volume: Volume) -> No
         )
 
 
+def snapshot_facts(attacher: Attacher, pvs: list[PersistentVolume]) -> SnapshotFacts:
+    """Return what a restore will need to know of the volume that these PVs name. Refuse a namesake."""
+    if not pvs:
+        return SnapshotFacts()
+    pv = max(pvs, key=lambda each: each.spec.claim_ref is not None)
+    require_same(attacher, pv, attacher.backend.find(pv.volume))
+    claim = pv.spec.claim_ref
+    return SnapshotFacts(
+        claim=f"{claim.namespace}/{claim.name}" if claim else "",
+        fs_type="" if pv.spec.volume_mode == "Block" else pv.fs_type or "ext4",
+        volume_mode=pv.spec.volume_mode,
+        storage_class=pv.spec.storage_class_name,
+    )
+
+
 def require_gone(attacher: Attacher, pv: PersistentVolume, pvs: list[PersistentVolume]) -> None:
     """Refuse to believe that a PV's volume is gone, unless this is the storage that it was made on.
 
     It is if the config is the same as then, or if it shows a volume that was made under that config.
+    pvs are all of its backend's.
     """
     made_on = pv.metadata.annotations.get(STORAGE)
     if made_on == _storage_of(attacher.backend):
@@ -44,10 +61,7 @@ def require_gone(attacher: Attacher, pv: PersistentVolume, pvs: list[PersistentV
     neighbours = [
         each
         for each in pvs
-        if each.name != pv.name
-        and each.driver == pv.driver
-        and is_provisioned(each)
-        and each.metadata.annotations.get(STORAGE) == made_on
+        if each.name != pv.name and is_provisioned(each) and each.metadata.annotations.get(STORAGE) == made_on
     ]
     if not (made_on or neighbours or _known_id(attacher, pv)):
         return  # Nothing says that it exists, and nothing could show more.

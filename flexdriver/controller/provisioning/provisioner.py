@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from flexdriver.backends.base import NewVolume, Volume
+from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
 from flexdriver.control.volumes import Volumes
 from flexdriver.controller.provisioning import claims, identity
@@ -55,7 +55,8 @@ class Provisioner(Reconciler):
         storage_class = self.cache.classes.get(claim.class_name)
         if storage_class is None or storage_class.provisioner != claims.provisioner_of(claim):
             raise InputError(f"the StorageClass {claim.class_name!r} is gone or has changed hands")
-        attacher = self.runtime.attachers[storage_class.provisioner]
+        attacher = self.attacher_of(storage_class.provisioner)
+        front_end = self.runtime.front_ends.of(storage_class.provisioner)
         selected = claim.metadata.annotations.get(claims.SELECTED_NODE, "")
         if not selected and storage_class.volume_binding_mode == "WaitForFirstConsumer":
             return  # The scheduler is choosing again.
@@ -63,10 +64,15 @@ class Provisioner(Reconciler):
         if selected and node is None and self._choose_again(attacher, claim):
             raise BusyError(f"the node {selected}, which the scheduler chose for the claim, does not exist")
         order = claims.order_for(claim, storage_class, node)
-        source = None
+        front_end.check_order(order)
+        source: Volume | Snapshot | None = None
         if order.source_claim:
-            source, fs_type = self._original(order.source_claim, storage_class, attacher)
+            source, fs_type = self._original(order, storage_class, attacher)
             order = replace(order, fs_type=fs_type)
+        elif order.source_snapshot:
+            snapshot = front_end.snapshot_for(claim, storage_class.provisioner, order.source_snapshot)
+            source = Volumes(attacher).find_snapshot(snapshot)
+            order = replace(order, fs_type=Volumes(attacher).facts_of(source).fs_type or order.fs_type)
         new = NewVolume(name, order.size, order.parameters, order.topology, source)
         try:
             volume = Volumes(attacher).create(new, for_claim=claim.key)
@@ -75,7 +81,7 @@ class Provisioner(Reconciler):
                 self._choose_again(attacher, claim)
             raise
         annotations = identity.annotations_for(attacher.backend, volume)
-        spec = self.runtime.front_end.volume_source(storage_class.provisioner, order.fs_type, order.options)
+        spec = front_end.volume_source(storage_class.provisioner, name, order)
         with suppress(ConflictError):
             api.create(PersistentVolume, claims.pv_for(claim, storage_class, spec, volume, annotations))
         self.runtime.events.normal(
@@ -94,17 +100,22 @@ class Provisioner(Reconciler):
         return True
 
     def _original(
-        self, claim_key: str, storage_class: StorageClass, attacher: Attacher
+        self, order: claims.Order, storage_class: StorageClass, attacher: Attacher
     ) -> tuple[Volume, str]:
         """Return the volume to clone, and the file system that is on it."""
+        claim_key, drivers = order.source_claim, self.cache.drivers
         claim, pv = self.cache.claims.get(claim_key), self.cache.pv_of(claim_key)
         if not (claim and pv and claims.are_bound(claim, pv)):
             raise BusyError(f"the dataSource {claim_key} does not exist or is not bound yet")
-        if pv.spec.flex_volume is None or pv.driver != storage_class.provisioner:
+        if drivers.of(pv.driver) != drivers.of(storage_class.provisioner):
             raise InputError(f"the dataSource {claim_key} is not a volume of {storage_class.provisioner}")
+        if pv.spec.volume_mode != order.volume_mode:
+            raise InputError(
+                f"the dataSource {claim_key} has volumeMode: {pv.spec.volume_mode}; use the same"
+            )
         volume = attacher.backend.find(pv.volume)
         identity.require_same(attacher, pv, volume)
-        return volume, pv.spec.flex_volume.fs_type
+        return volume, pv.fs_type or "ext4"
 
     def _settle(self, attacher: Attacher, name: str, claim_key: str) -> None:
         """Finish with a volume that was being made: it has its PV, or nobody wants it any more."""
@@ -127,7 +138,7 @@ class Provisioner(Reconciler):
     def _is_others(self, attacher: Attacher, note: VolumeNote) -> bool:
         """Say whether an admin has given the volume a PV, or another volume has its name."""
         if any(
-            self.cache.pvs_by_volume[f"{driver}/{note.volume}"]
+            self.cache.pvs_of(driver, note.volume)
             for driver, each in self.runtime.attachers.items()
             if each is attacher
         ):
@@ -141,7 +152,7 @@ class Provisioner(Reconciler):
         return claim is not None and name in self._wanted(claim)
 
     def _wanted(self, claim: PersistentVolumeClaim) -> list[str]:
-        return [claims.pv_name(claim)] if claims.provisioner_of(claim) in self.runtime.attachers else []
+        return [claims.pv_name(claim)] if claims.provisioner_of(claim) in self.cache.drivers else []
 
     def _unbound(self, claim: PersistentVolumeClaim) -> list[str]:
         """Also those that are going, or were bound to another PV: their volume may be half made."""

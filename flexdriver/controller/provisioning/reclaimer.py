@@ -53,19 +53,19 @@ class Reclaimer(Reconciler):
     def _is_bare(self, pv: PersistentVolume) -> bool:
         """Say whether a PV that was made here has lost its finalizer, as to `failover clean-up`."""
         meta = pv.metadata
-        ours = pv.driver in self.runtime.attachers and meta.annotations.get(PROVISIONED_BY) == pv.driver
+        ours = pv.driver in self.cache.drivers and meta.annotations.get(PROVISIONED_BY) == pv.driver
         return ours and FINALIZER not in meta.finalizers and not meta.deletion_timestamp
 
     def _live_user(self, pv: PersistentVolume) -> str | None:
         """Return a node that says it has the volume mounted. A dead node's last word would stand for ever."""
-        reporting = self.runtime.attachers[pv.driver].ports.mounted_on(pv.volume)
+        reporting = self.attacher_of(pv.driver).ports.mounted_on(pv.volume)
         for node in [*self._nodes_using[pv.attachment], *filter(None, map(self.cache.nodes.get, reporting))]:
-            if any((each.type, each.status) == ("Ready", "True") for each in node.status.conditions):
+            if node.is_ready:
                 return node.name
         return None
 
     def _is_ending(self, pv: PersistentVolume) -> bool:
-        if pv.driver not in self.runtime.attachers or not is_provisioned(pv):
+        if pv.driver not in self.cache.drivers or not is_provisioned(pv):
             return False
         if pv.metadata.deletion_timestamp:
             return pv.status.phase != "Bound"
@@ -83,15 +83,18 @@ class Reclaimer(Reconciler):
         )
 
     def _delete_volume(self, pv: PersistentVolume) -> None:
-        for other in self.cache.pvs_by_volume[f"{pv.driver}/{pv.volume}"]:
+        for other in self.cache.pvs_of(pv.driver, pv.volume):
             if other.name != pv.name:
                 raise RefusedError(
                     f"the PV {other.name} uses the same volume; set this PV's policy to Retain"
                 )
-        attacher = self.runtime.attachers[pv.driver]
+        attacher = self.attacher_of(pv.driver)
         if volume := identity.find(attacher, pv.volume):
             identity.require_same(attacher, pv, volume)
         else:
-            identity.require_gone(attacher, pv, self.cache.pvs.values())
+            names = self.cache.drivers.names(self.cache.drivers.of(pv.driver))
+            identity.require_gone(
+                attacher, pv, [each for each in self.cache.pvs.values() if each.driver in names]
+            )
         if not Volumes(attacher).delete(pv.volume) and volume:
             raise BusyError(f"the storage showed the volume {pv.volume} and then did not; asking again")

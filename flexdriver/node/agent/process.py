@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import msgspec
 
@@ -42,6 +42,17 @@ _RECHECKS = 20
 log = logging.getLogger(__name__)
 
 
+class NodeFrontEnd(Protocol):
+    """One that is served from the agent, and not by a process for each call."""
+
+    def follow(self, config: Config) -> None:
+        """Begin or go on taking requests, on this config. It is called every two seconds."""
+
+    def findings(self, config: Config) -> Iterable[Finding]: ...
+
+    def close(self) -> None: ...
+
+
 class CheckPauses:
     """A new error is looked at again soon: after an install, the other parts are still starting."""
 
@@ -56,12 +67,16 @@ class CheckPauses:
 
 class Agent:
     def __init__(
-        self, service_account: Path | None, checks: Sequence[Callable[[Config], Iterable[Finding]]]
+        self,
+        service_account: Path | None,
+        checks: Sequence[Callable[[Config], Iterable[Finding]]],
+        front_end: Callable[[Api, str], NodeFrontEnd],
     ) -> None:
-        self._checks = checks
         self._config = NodeConfig(load_cluster_config())
         self._node = this_node()
         self._api = Api(kubeconfig_of(self._config.in_use), service_account)
+        self._front_end = front_end(self._api, self._node)
+        self._checks = [*checks, self._front_end.findings]
         self._records = Informer(self._api, NodeRecord, fields=f"metadata.name={self._node}")
         self._publishing = WorkQueue("status of", self._publish, workers=1, max_retry=2)
         self._checking = WorkQueue("checks of", self._check_machine, workers=1)
@@ -71,7 +86,7 @@ class Agent:
 
     def run(self) -> NoReturn:
         for number in signal.SIGTERM, signal.SIGINT:
-            signal.signal(number, lambda *_: os._exit(0))  # All that the threads do can be repeated.
+            signal.signal(number, lambda *_: self._end())
         state_dir = self._config.in_use.state_dir
         with locked(state_dir / "node" / "agent.lock", "this node (is a second agent running?)"):
             log.info("flexdriver %s agent on %s", __version__, self._node)
@@ -89,6 +104,10 @@ class Agent:
             for part in socket, self._lists, upkeep, self._checking, self._publishing, self._records:
                 part.start()
             self._watch_machine(upkeep)
+
+    def _end(self) -> NoReturn:
+        self._front_end.close()
+        os._exit(0)  # All that the threads do can be repeated.
 
     def _watch_machine(self, upkeep: Upkeep) -> NoReturn:
         follower = LogFollower(sys.stdout.buffer)
@@ -118,6 +137,7 @@ class Agent:
         if self._config.follow():
             log.info("the config has changed; starting again")
             start_again()
+        self._front_end.follow(self._config.in_use)
         if complaint != self._config.complaint:
             self._publish_soon()
 

@@ -1,10 +1,13 @@
-"""The kernel's mount table. Reading it never touches a file system, so a dead one cannot hang it."""
+"""The kernel's mount table. Reading it touches no file system but /dev, so a dead one cannot hang it."""
 
 import os
 import re
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from flexdriver.errors import DriverError
 
@@ -17,7 +20,7 @@ class Mount(Struct, frozen=True):
     id: int
     parent: int
     device: int
-    """The st_rdev of the device that is mounted."""
+    """The st_rdev of the device that is mounted, or whose own node is bound here."""
     root: str
     """The folder of the file system that is shown; not "/" for some bind mounts."""
     path: str
@@ -31,6 +34,11 @@ class Mount(Struct, frozen=True):
     @property
     def read_only(self) -> bool:
         return "ro" in self.flags
+
+    @property
+    def is_block(self) -> bool:
+        """Whether it shows a device itself, and not a file system that is on it."""
+        return self.fs_type == "devtmpfs" and os.major(self.device) != 0
 
     def device_path(self) -> Path:
         """Return the device by the kernel's name. The name in source may have changed since."""
@@ -68,7 +76,18 @@ def _unescape(field: bytes) -> str:
 
 
 def read() -> list[Mount]:
-    return parse(Path("/proc/self/mountinfo").read_bytes())
+    table = parse(Path("/proc/self/mountinfo").read_bytes())
+    return [
+        _of_node(mount) if mount.fs_type == "devtmpfs" and mount.root != "/" else mount for mount in table
+    ]
+
+
+def _of_node(mount: Mount) -> Mount:
+    """The table gives /dev's own number for a device's node. That node outlasts its device."""
+    with suppress(OSError):
+        if stat.S_ISBLK((status := os.stat(mount.path)).st_mode):
+            return replace(mount, device=status.st_rdev)
+    return mount
 
 
 def canonical(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,10 +32,17 @@ def mount_file_system(device: Path, path: Path, fs_type: str, options: str, *, r
     return _observe(path, device.stat().st_rdev, read_only=read_only)
 
 
+def bind_device(device: Path, path: Path) -> Mount:
+    """Show a device's node at path. It is then in the mount table, like a file system that is in use."""
+    _make_file(path)
+    run("mount", "--no-canonicalize", "--bind", device.resolve(), path)
+    return _observe(path, device.stat().st_rdev, read_only=False)
+
+
 def bind(staged: Mount, path: Path, *, read_only: bool) -> None:
-    """Show a mounted file system at path too. Completes a bind that was interrupted."""
+    """Show a mounted file system or a bound device at path too. Completes a bind that was interrupted."""
     if not mount_at(path):
-        _make_folder(path)
+        (_make_file if staged.is_block else _make_folder)(path)
         run("mount", "--no-canonicalize", "--bind", staged.path, path)
     bound = mount_at(path)
     if bound and bound.device == staged.device and bound.read_only != read_only:
@@ -72,6 +80,18 @@ def unmount(path: Path) -> None:
     """Rule 10: remove every mount that is stacked at path. The folder, and whatever is in it, stays."""
     while mounted := mount_at(path):
         _unmount(mounted)
+
+
+def remove_mount_point(path: Path) -> None:
+    """Remove an empty folder or an empty file. Whatever was written there while nothing was mounted stays."""
+    try:
+        status = path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            path.rmdir()
+        elif stat.S_ISREG(status.st_mode) and not status.st_size:
+            path.unlink()
+    except FileNotFoundError:
+        return
 
 
 def unmount_dead(dead: Mount) -> None:
@@ -134,6 +154,13 @@ def _make_folder(path: Path) -> None:
     if path.is_symlink():
         raise InputError(f"{path} is a symbolic link; give the folder itself")
     path.mkdir(mode=0o750, parents=True, exist_ok=True)
+
+
+def _make_file(path: Path) -> None:
+    if path.is_symlink() or path.is_dir():
+        raise InputError(f"{path} is a folder or a symbolic link; a raw block volume is shown at a file")
+    _make_folder(path.parent)
+    path.touch(mode=0o600)
 
 
 def _observe(path: Path, device: int, *, read_only: bool) -> Mount:

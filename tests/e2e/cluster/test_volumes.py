@@ -7,7 +7,7 @@ import yaml
 
 from tests.e2e.cluster import scenario
 from tests.lab import manifests
-from tests.lab.driver_cluster import STAGING_DIR
+from tests.lab.driver_cluster import staging_path
 from tests.lab.tools import BUSYBOX, REPOSITORY, run
 from tests.lab.waiting import wait_until
 
@@ -67,7 +67,7 @@ def test_a_volume_that_only_a_read_only_claim_uses_is_not_changed(cluster, name,
     pod = cluster.wait_for_pod(name)
 
     assert cluster.exec(pod.name, "cat /data/greeting").stdout == "hello"
-    assert "ro" in pod.node.sh(f"findmnt -no OPTIONS {STAGING_DIR}/{name}").split(",")
+    assert "ro" in pod.node.sh(f"findmnt -no OPTIONS {staging_path(cluster.driver, name)}").split(",")
     cluster.delete("pod", name)
     wait_until(lambda: not cluster.devices(name), "the volume to be detached")
     assert image.read_bytes() == before

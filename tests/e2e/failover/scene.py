@@ -4,8 +4,11 @@ import secrets
 from contextlib import contextmanager
 
 from flexdriver._util import loopdev
+from flexdriver.backends.base import Node
+from flexdriver.testing import make_backend
 from tests.e2e.failover.recording import FolderRecorder
 from tests.lab import installation
+from tests.lab.components import MASTER_ROLE
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.waiting import holds, wait_until
 
@@ -22,6 +25,15 @@ QUICK_ELECTION = ("--leader-elect-lease-duration=8s", "--leader-elect-renew-dead
 def start_fast_lab(workers=2, masters=1, **options):
     fast = {"extra_config": FAST_CONFIG, "kubelet": FAST_KUBELET, "controller_manager": QUICK_ELECTION}
     return DriverCluster.start(workers, masters, **fast, **options)
+
+
+def on_masters(front_end):
+    """Options for a lab that has the driver's pods in the same places with either front end."""
+    controller = {
+        "nodeSelector": {MASTER_ROLE: ""},
+        "tolerations": [{"key": MASTER_ROLE, "operator": "Exists"}],
+    }
+    return {"front_ends": [front_end], "values": {"controller": controller, "node": {"onMasters": True}}}
 
 
 class Scene:
@@ -66,6 +78,11 @@ class Scene:
         node = node or self.old
         wait_until(lambda: not self.cluster.is_quarantined(node), f"{node.name} to leave quarantine")
         assert not [path for path in node.mounts() if self.prefix in path]
+        assert not [
+            each
+            for each in self.cluster.volumes.glob(f"{self.prefix}*")
+            if node in self.cluster.mounted_on(each.stem)
+        ]
 
     def expect_no_move(self, app, pod, seconds=4):
         """For so long the pod is not deleted, and the storage gives the volume to its node alone."""
@@ -74,6 +91,11 @@ class Scene:
     def holders(self, volume):
         """According to the kernel."""
         return [device.host for device in self._devices(volume) if not device.fenced]
+
+    def map_by_hand(self, volume, node):
+        table = {"type": "loop", "path": str(self.cluster.volumes)}
+        backend = make_backend(self.cluster.folder / "by-hand", table, "")
+        backend.map(backend.find(volume), backend.host(Node(node.name)))
 
     def unmap_by_hand(self, volume):
         for device in self._devices(volume):
@@ -85,7 +107,7 @@ class Scene:
 
     def in_use(self, node):
         return [
-            name
+            name[name.index(self.prefix) :]
             for name in self.cluster.get("node", node.name)["status"].get("volumesInUse", [])
             if self.prefix in name
         ]
@@ -153,8 +175,11 @@ class Scene:
                 lambda node=node: not self.cluster.is_quarantined(node), f"{node.name} to leave quarantine"
             )
         installation.wait_until_rolled_out(cluster)
-        for master in cluster.masters:
-            self.wait_for_verdict("alive", len(cluster.nodes), master)
+        self.wait_until_all_alive()
+
+    def wait_until_all_alive(self):
+        for machine in self.cluster.controllers:
+            self.wait_for_verdict("alive", len(self.cluster.nodes), machine)
 
     def remove_workloads(self):
         for kind in (

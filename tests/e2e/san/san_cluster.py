@@ -48,9 +48,6 @@ class SanCluster(GuestCluster):
         wait_until(lambda: not self.server.disks, "the volume to be deleted", timeout=300)
         wait_until(lambda: not any(map(leftovers, self.workers)), "the nodes to be clean", interval=1)
 
-    def pv_of(self, claim):
-        return self.get("persistentvolumeclaim", claim)["spec"]["volumeName"]
-
     def volume_of(self, claim):
         """The claim's volume, as tests.lab.storage knows it."""
         pv = self.pv_of(claim)

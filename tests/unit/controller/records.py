@@ -56,7 +56,8 @@ class Records:
         self.start(self.config)
 
     def start(self, config):
-        runtime = self.runtime = Runtime(config, self.api, "a", FlexFrontEnd())
+        runtime = self.runtime = Runtime(config, self.api, "a")
+        runtime.front_ends.append(FlexFrontEnd({}))
         runtime.events = SimpleNamespace(normal=self._say, warning=self._say)
         self.api.cache = runtime.cache
         for informer in runtime.cache.informers:

@@ -40,7 +40,7 @@ def test_the_pods_node_chooses_the_zone_and_else_the_class():
 def test_the_pv_has_the_volumes_zone_and_size_and_the_classs_options():
     fast = storage_class(parameters={"mountOptions": "discard", "pool": "gold"}, mountOptions=["noatime"])
     order = claims.order_for(claim(), fast, None)
-    source = FlexFrontEnd().volume_source(fast.provisioner, order.fs_type, order.options)
+    source = FlexFrontEnd({}).volume_source(fast.provisioner, "pvc-1", order)
     spec = claims.pv_for(claim(), fast, source, Volume("pvc-1", "id", 2**31, {ZONE: "b"}))["spec"]
     assert order.parameters == {"pool": "gold"}
     assert (spec["capacity"], "mountOptions" in spec) == ({"storage": "2097152Ki"}, False)

@@ -129,7 +129,7 @@ def test_a_nodes_moves_write_its_record_in_turn(world, monkeypatch):
         writing.pop()
 
     monkeypatch.setattr(ports._api, "patch", patch)
-    monkeypatch.setattr(cluster_ports, "_TURN_SECONDS", 3600)
+    monkeypatch.setattr(cluster_ports, "TIMEOUT", 3600)
     with ThreadPoolExecutor(20) as threads:
         list(threads.map(lambda n: ports.save_request("a", str(n), Request("unmap", f"v{n}")), range(20)))
     assert len(ports.requests("a")) == 20
@@ -149,7 +149,7 @@ def test_a_write_that_hangs_holds_up_only_its_node_and_only_for_a_while(world, m
             is_over.wait()
 
     monkeypatch.setattr(ports._api, "patch", patch)
-    monkeypatch.setattr(cluster_ports, "_TURN_SECONDS", patience)
+    monkeypatch.setattr(cluster_ports, "TIMEOUT", patience)
     with ThreadPoolExecutor(1) as thread:
         thread.submit(ports.save_request, "a", "first", Request("unmap", "v0"))
         try:

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from flexdriver.control.attacher import Attacher
+from flexdriver.controller.front_end import FrontEnds
 from flexdriver.controller.provisioning import claims
 from flexdriver.controller.provisioning.grower import Grower
 from flexdriver.controller.provisioning.provisioner import Provisioner
@@ -56,7 +57,7 @@ class Cluster:
             cache=self.api.cache,
             events=SimpleNamespace(normal=say, warning=say),
             leadership=SimpleNamespace(acting=True),
-            front_end=FlexFrontEnd(),
+            front_ends=FrontEnds([FlexFrontEnd({})]),
             attachers={DRIVER: Attacher(self.backend, self.ports)},
         )
         self.provisioner, self.grower, self.reclaimer = (

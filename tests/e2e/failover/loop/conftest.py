@@ -1,27 +1,26 @@
-"""One cluster with the fast profile for this folder's tests, or the kept lab that LAB names."""
+"""A cluster with the fast profile for each front end, or the kept lab that LAB names."""
 
 import os
 
 import pytest
 
-from tests.e2e.failover.scene import Scene, start_fast_lab
+from tests.e2e.failover.scene import Scene, on_masters, start_fast_lab
 from tests.lab.driver_cluster import DriverCluster
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
 
 
-@pytest.fixture(scope="package")
-def cluster():
+@pytest.fixture(scope="package", params=EITHER_FRONT_END)
+def cluster(request):
     if kept := os.environ.get("LAB"):
         yield DriverCluster(kept)
         return
-    with start_fast_lab(workers=2, masters=2) as cluster:
+    with start_fast_lab(workers=2, masters=2, **on_masters(request.param)) as cluster:
         yield cluster
 
 
 @pytest.fixture
 def scene(cluster):
     scene = Scene(cluster)
-    for master in cluster.masters:
-        scene.wait_for_verdict("alive", len(cluster.nodes), master)
+    scene.wait_until_all_alive()
     yield scene
     scene.mend()

@@ -1,7 +1,5 @@
 """Changes behind Kubernetes' back are put right, with no restart of kubelet or the controller-manager."""
 
-import json
-
 import pytest
 
 from tests.lab.waiting import wait_until
@@ -17,7 +15,7 @@ def test_three_kinds_of_drift_are_repaired(cluster, scene):
     forgotten = scene.name("forgotten")
     cluster.add_volume(forgotten)
 
-    cluster.on_node(cluster.leader(), "attach", json.dumps({"volume": forgotten}), scene.old.name)
+    scene.map_by_hand(forgotten, scene.old)
     assert scene.holders(forgotten) == [scene.old.name]
     unreported = hide_attachment(scene)
     scene.unmap_by_hand(unmapped)

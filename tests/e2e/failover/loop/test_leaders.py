@@ -79,8 +79,8 @@ def test_a_controller_that_starts_after_the_node_died_still_has_both_witnesses(c
 
 def kill_leader(scene):
     cluster = scene.cluster
-    leader = cluster.leader()
+    leader, holder = cluster.leader(), cluster.lease_holder()
     leader.stop("controller-manager")
     assert cluster.kill_controller(leader)
-    wait_until(lambda: cluster.leader() not in (leader, None), "another leader")
+    wait_until(lambda: cluster.lease_holder() not in (holder, ""), "another leader")
     leader.start("controller-manager")

@@ -48,8 +48,7 @@ def test_a_wrong_path_in_the_config_cuts_nothing_off(cluster, scene, good_config
 
 def test_a_growth_that_is_refused_keeps_no_pod_from_starting(cluster, scene):
     app = scene.name("db")
-    head = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": app}}
-    cluster.apply({**head, "provisioner": manifests.DRIVER, "allowVolumeExpansion": True})
+    cluster.apply(manifests.storage_class(app, cluster.driver))
     cluster.apply(manifests.claim(app, "64Mi", app))
     cluster.apply(scene.recorder.stateful_set(app, [app], prefer=scene.old.name))
     scene.running(app)

@@ -112,7 +112,7 @@ def test_a_volume_whose_fence_fails_moves_once_the_storage_answers_and_holds_up_
     cluster.wait_for_event(pod.name, "FenceFailed: ")
     scene.expect_move(other)
     scene.expect_no_move(app, pod, seconds=1)
-    assert scene.in_use(scene.old) == [f"flexdriver/loop/{app}"]
+    assert scene.in_use(scene.old) == [app]
     scene.mend_storage()
 
     scene.expect_move(app)
@@ -186,8 +186,7 @@ def test_observe_mode_only_says_what_it_would_do(cluster, scene):
 
 
 def expect_undisturbed(scene, app, pod):
-    for master in scene.cluster.masters:
-        scene.wait_for_verdict("alive", len(scene.cluster.nodes), master)
+    scene.wait_until_all_alive()
     scene.expect_no_move(app, pod)
     scene.recorder.wait_for_writes(app, scene.old.name)
     assert not scene.cluster.is_quarantined(scene.old)

@@ -3,10 +3,12 @@
 import msgspec
 
 from flexdriver.controller.failover.view import NodeView
-from flexdriver.controller.front_end import Use
+from flexdriver.kube.drivers import Drivers, Use
 from flexdriver.kube.objects import Node, PersistentVolume, Pod
 
 DRIVER = "flexdriver/array"
+CSI_DRIVER = "array.flexdriver.io"
+DRIVERS = Drivers({DRIVER: CSI_DRIVER})
 DELETED = {"deletionTimestamp": "2026-01-01T00:00:00Z"}
 
 
@@ -16,8 +18,8 @@ def use(pv):
 
 def node(name="a", in_use=(), attached=(), **metadata):
     status = {
-        "volumesInUse": [use(pv).attachment for pv in in_use],
-        "volumesAttached": [{"name": use(pv).attachment, "devicePath": "x"} for pv in attached],
+        "volumesInUse": [f"{DRIVER}/{pv}" for pv in in_use],
+        "volumesAttached": [{"name": f"{DRIVER}/{pv}", "devicePath": "x"} for pv in attached],
     }
     return {"metadata": {"name": name, "uid": f"uid-{name}", **metadata}, "status": status}
 
@@ -53,4 +55,4 @@ def view(*pods, on=None, pvs=(), **fields):
     known |= {f"ns/{each['metadata']['name']}": each for each in pvs}
     known.pop("ns/unbound", None)
     bound = {claim: msgspec.convert(each, PersistentVolume) for claim, each in known.items()}
-    return NodeView(msgspec.convert(on or node(), Node), frozenset([DRIVER]), typed, bound, **fields)
+    return NodeView(msgspec.convert(on or node(), Node), DRIVERS, typed, bound, **fields)

@@ -89,7 +89,7 @@ def test_an_attachment_missing_from_the_nodes_status_is_put_back(world):
     world.api.edit(Node, "a", {"status": {"volumesAttached": None}})
     world.run(95)
     (entry,) = world.api.get(Node, "a").status.volumes_attached
-    assert entry.name == objects.use("data").attachment
+    assert entry.name == f"{objects.DRIVER}/data"
     assert "naa.data" in entry.device_path
 
 

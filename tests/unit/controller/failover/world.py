@@ -11,6 +11,7 @@ from flexdriver.control.attacher import Attacher
 from flexdriver.controller.drift import Drift
 from flexdriver.controller.failover.failover import Failover
 from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.front_end import FrontEnds
 from flexdriver.controller.pause import Pause
 from flexdriver.controller.ports import ClusterPorts
 from flexdriver.controller.services import Services
@@ -34,6 +35,7 @@ class WatchedApi(ModelApi):
     def __init__(self):
         super().__init__(Store(self._show), lambda _, carry_out: carry_out(), self._end_pod)
         self.cache = Cache(self)
+        self.cache.drivers = objects.DRIVERS
         self.stalled = False
         self.changes = []
         """The controller's own patches and deletions."""
@@ -108,7 +110,7 @@ class World:
             leadership=SimpleNamespace(acting=True, check=self._check_leading),
             ports={DRIVER: self.ports},
             pause=Pause(self.api, ClusterConfig().namespace),
-            front_end=FlexFrontEnd(),
+            front_ends=FrontEnds([FlexFrontEnd({})]),
             attachers={DRIVER: self.attacher},
             read_secret=self.secrets.__getitem__,
         )

@@ -1,0 +1,42 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: flexdriver-controller-csi}
+rules:
+  # delete: after a fence.
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [storage.k8s.io], resources: [volumeattachments/status], verbs: [patch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, patch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [patch]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots, volumesnapshotclasses], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: flexdriver-controller-csi}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flexdriver-controller-csi}
+subjects: [{kind: ServiceAccount, name: flexdriver-controller, namespace: flexdriver}]
+---
+# The election, with CSI alone.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: flexdriver-controller-csi, namespace: flexdriver}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [flexdriver-controller], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: flexdriver-controller-csi, namespace: flexdriver}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: flexdriver-controller-csi}
+subjects: [{kind: ServiceAccount, name: flexdriver-controller, namespace: flexdriver}]
+---
+# A node's zone and its limit of volumes are in its labels.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: flexdriver-agent-csi}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: flexdriver-agent-csi}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: flexdriver-agent-csi}
+subjects: [{kind: ServiceAccount, name: flexdriver-agent, namespace: flexdriver}]

@@ -1,0 +1,80 @@
+# The controller for CSI alone: two, on any two nodes. The one that holds their Lease acts.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: flexdriver-controller
+  namespace: flexdriver
+  labels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: controller}
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1} # A third would need a third node.
+  selector:
+    matchLabels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: controller}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: controller}
+    spec:
+      serviceAccountName: flexdriver-controller
+      priorityClassName: system-cluster-critical
+      nodeSelector: {kubernetes.io/os: linux}
+      tolerations:
+        - {key: CriticalAddonsOnly, operator: Exists}
+        - {key: flexdriver.io/quarantined, operator: Exists} # Only a controller ends a quarantine.
+      topologySpreadConstraints: # Its port on the host already keeps two off one node.
+        - maxSkew: 1
+          topologyKey: topology.kubernetes.io/zone
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: flexdriver, app.kubernetes.io/component: controller}
+      hostNetwork: true # A failover must not depend on the pod network.
+      dnsPolicy: Default # Nor on cluster DNS, which may be on the dead node.
+      enableServiceLinks: false
+      containers:
+        - name: controller
+          image: flexdriver
+          command: [flexdriver-pod, controller]
+          env:
+            - {name: HOME, value: /tmp}
+            - name: FLEXDRIVER_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          ports:
+            - {name: http, containerPort: 9470} # cluster.http_port in the config.
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: state, mountPath: /var/lib/flexdriver}
+            - {name: etc, mountPath: /etc/flexdriver}
+            - {name: files, mountPath: /etc/flexdriver/files, readOnly: true}
+            - {name: log, mountPath: /var/log}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: config
+          configMap: {name: flexdriver}
+        - {name: state, emptyDir: {}} # state_dir in the config. It holds only caches and locks.
+        - {name: etc, emptyDir: {}}
+        - name: files # For ca_file and other files that the config names.
+          secret: {secretName: flexdriver-files, optional: true}
+        - {name: log, emptyDir: {}}
+        - {name: tmp, emptyDir: {}}

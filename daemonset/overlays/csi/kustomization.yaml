@@ -1,0 +1,29 @@
+# CSI alone. Edit the image here, the backends in config.toml and their names in
+# ../../components/csi/driver.yaml, then: kubectl apply -k daemonset/overlays/csi
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+  - controller.yaml
+components:
+  - ../../components/csi
+  - ../../components/admission-policies # Needs Kubernetes 1.30; on an older one, delete this line.
+
+images:
+  - name: flexdriver
+    newName: registry.example.com/flexdriver
+    newTag: 1.2.0
+
+configMapGenerator:
+  - name: flexdriver
+    namespace: flexdriver
+    files: [config.toml]
+    options: {disableNameSuffixHash: true}
+
+patches:
+  - path: node.yaml
+  - patch: |
+      $patch: delete
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: flexdriver-controller, namespace: flexdriver}

@@ -1,0 +1,45 @@
+{{- $config := include "flexdriver.config" . | fromJson }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: flexdriver
+  namespace: {{ quote .Release.Namespace }}
+data:
+  config.toml: {{ toJson .Values.config }}
+
+{{- /* The records outlive the release: for some storage, nothing else says who writes to a volume. */}}
+{{- range .Files.Get "base/crds.yaml" | splitList "\n---\n" }}
+{{- $definition := fromYaml . }}
+{{- $_ := set $definition.metadata "annotations" (dict "helm.sh/resource-policy" "keep") }}
+---
+{{ toYaml $definition }}
+{{- end }}
+
+{{- range include "flexdriver.file" (list . "base/rbac.yaml") | splitList "\n---\n" }}
+{{- $object := fromYaml . }}
+{{- if and (eq $object.kind "ServiceAccount") (eq $object.metadata.name "flexdriver-controller") }}
+{{- with $.Values.controller.serviceAccountAnnotations }}{{ $_ := set $object.metadata "annotations" . }}{{ end }}
+{{- end }}
+---
+{{ toYaml $object }}
+{{- end }}
+
+{{- if and .Values.admissionPolicies (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
+{{- $others := list }}
+{{- range $config.backends }}{{ with .driver }}{{ $others = append $others (printf "'%s', " .) }}{{ end }}{{ end }}
+---
+{{ .Files.Get "components/admission-policies/agent-policy.yaml" }}
+---
+{{ .Files.Get "components/admission-policies/inline-volume-policy.yaml" | replace "\"['" (printf "\"[%s'" (join "" $others)) }}
+{{- end }}
+
+{{- if has "csi" $config.cluster.front_ends }}
+---
+{{ include "flexdriver.file" (list . "components/csi/rbac.yaml") }}
+{{- range $name, $_ := $config.backends }}
+{{- $driver := $.Files.Get "components/csi/driver.yaml" | fromYaml }}
+{{- $_ := set $driver.metadata "name" (printf "%s.flexdriver.io" (lower $name | replace "_" "-")) }}
+---
+{{ toYaml $driver }}
+{{- end }}
+{{- end }}

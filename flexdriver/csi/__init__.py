@@ -1,0 +1,1 @@
+"""The CSI front end. It only translates: the core does the work."""

@@ -1,0 +1,200 @@
+"""The gRPC Controller service for one backend. Kubernetes does not need it; conformance tests do."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import TypeVar
+
+from grpclib.const import Status
+from grpclib.exceptions import GRPCError
+
+from flexdriver._util.names import check_name
+from flexdriver.backends.base import NewVolume, Snapshot, Volume
+from flexdriver.control.attacher import Attacher
+from flexdriver.control.volumes import SnapshotFacts, Volumes
+from flexdriver.controller.provisioning.claims import order_from
+from flexdriver.csi import messages as m
+from flexdriver.csi.contexts import publish_context, volume_context
+from flexdriver.csi.identity import identity_methods
+from flexdriver.csi.requests import mount_spec, required, volume_name
+from flexdriver.csi.server import GrpcSocket, Method
+from flexdriver.errors import AbsentError, BusyError, ExistsError, InputError
+from flexdriver.units import GIB, MAX_SIZE, format_size
+
+T = TypeVar("T")
+
+_ALWAYS = {"create": 1, "publish": 2, "list": 3, "ReadWriteOncePod": 13}
+_UNLESS_LACKING = {"snapshot": (5, 6), "clone": (7,), "grow": (9,)}
+_PAGE_TOKEN = "after:"
+
+
+class ControllerService:
+    def __init__(self, attacher: Attacher) -> None:
+        self._attacher = attacher
+        self._backend = attacher.backend
+        self._volumes = Volumes(attacher)
+
+    def socket(self, driver: str, folder: Path) -> GrpcSocket:
+        volume, name, value = attrgetter("volume_id"), attrgetter("name"), attrgetter("value")
+        prefix = "/csi.v1.Controller/"
+        methods = [
+            Method(prefix + "ControllerGetCapabilities", self.capabilities, is_instant=True),
+            Method(prefix + "CreateVolume", self.create, name),
+            Method(prefix + "DeleteVolume", self.delete, value),
+            Method(prefix + "ControllerPublishVolume", self.publish, volume),
+            Method(prefix + "ControllerUnpublishVolume", self.unpublish, volume),
+            Method(prefix + "ControllerExpandVolume", self.expand, volume),
+            Method(prefix + "ValidateVolumeCapabilities", self.validate),
+            Method(prefix + "ListVolumes", self.list_volumes),
+            Method(prefix + "CreateSnapshot", self.create_snapshot, name),
+            Method(prefix + "DeleteSnapshot", self.delete_snapshot, value),
+            Method(prefix + "ListSnapshots", self.list_snapshots),
+        ]
+        return GrpcSocket(folder / f"{driver}.sock", [*identity_methods(driver), *methods])
+
+    def capabilities(self, request: m.Empty) -> m.Capabilities:
+        more = (
+            each for key, types in _UNLESS_LACKING.items() if key not in self._backend.lacks for each in types
+        )
+        return m.capabilities([*_ALWAYS.values(), *more])
+
+    def create(self, request: m.CreateVolumeRequest) -> m.OneVolume:
+        name = check_name(required(request.name, "name"), "volume")
+        spec, *_ = [
+            mount_spec(name, each, [])
+            for each in required(request.volume_capabilities, "volume_capabilities")
+        ]
+        source, wanted = (
+            self._source(request.volume_content_source),
+            request.capacity_range or m.CapacityRange(),
+        )
+        least = source.size if source else min(GIB, wanted.limit_bytes or GIB)
+        size = _size(wanted) or least
+        order = order_from(m.as_dict(request.parameters), size, spec.fs_type)
+        _require_within(max(order.size, source.size if source else 0), wanted.limit_bytes)
+        if source and size < source.size:
+            raise GRPCError(Status.OUT_OF_RANGE, f"a copy of {source.name} needs {format_size(source.size)}")
+        needs = request.accessibility_requirements or m.TopologyRequirement()
+        topology = next((m.as_dict(each.segments) for each in (*needs.preferred, *needs.requisite)), {})
+        existed = self._exists(name)
+        volume = self._volumes.create(NewVolume(name, order.size, order.parameters, topology, source))
+        if 0 < wanted.limit_bytes < volume.size:
+            if existed:
+                raise ExistsError(f"the volume {name} exists already, with {format_size(volume.size)}")
+            self._volumes.delete(name)
+            _require_within(volume.size, wanted.limit_bytes)
+        context = volume_context(order.mkfs_options)
+        context |= {"mountOptions": ",".join(order.mount_options)} if order.mount_options else {}
+        return _volume(volume, context, request.volume_content_source)
+
+    def delete(self, request: m.Name) -> m.Empty:
+        if _could_exist(required(request.value, "volume_id")):
+            self._volumes.delete(request.value)
+        return m.Empty()
+
+    def publish(self, request: m.ControllerPublishRequest) -> m.ControllerPublishResponse:
+        spec = mount_spec(request.volume_id, request.volume_capability, request.volume_context)
+        locator = self._attacher.attach(spec, check_name(required(request.node_id, "node_id"), "node"))
+        return m.ControllerPublishResponse(m.pairs(publish_context(locator)))
+
+    def unpublish(self, request: m.ControllerUnpublishRequest) -> m.Empty:
+        name, attacher, nodes = volume_name(request.volume_id), self._attacher, [request.node_id]
+        if not request.node_id:  # From every node.
+            holders = attacher.storage.holders(self._backend.find(name)) if self._exists(name) else []
+            nodes = [attacher.ports.node_of_host(each.id) or each.name for each in holders]
+        for node in nodes:
+            attacher.detach(name, check_name(node, "node"))
+        return m.Empty()
+
+    def expand(self, request: m.ControllerExpandRequest) -> m.ControllerExpandResponse:
+        name, wanted = volume_name(request.volume_id), required(request.capacity_range, "capacity_range")
+        volume = self._volumes.grow(name, _size(wanted))
+        return m.ControllerExpandResponse(volume.size, node_expansion_required=True)
+
+    def validate(self, request: m.ValidateRequest) -> m.ValidateResponse:
+        name, asked = (
+            volume_name(request.volume_id),
+            required(request.volume_capabilities, "volume_capabilities"),
+        )
+        self._backend.find(name)
+        try:
+            for each in asked:
+                mount_spec(name, each, [])
+        except InputError as error:
+            return m.ValidateResponse(message=str(error))
+        return m.ValidateResponse(m.Confirmed(asked))
+
+    def list_volumes(self, request: m.ListRequest) -> m.VolumeList:
+        page, token = _page(self._backend.volumes(), attrgetter("name"), request)
+        return m.VolumeList([_volume(each, {}) for each in page], token)
+
+    def create_snapshot(self, request: m.CreateSnapshotRequest) -> m.OneSnapshot:
+        name, volume = required(request.name, "name"), required(request.source_volume_id, "source_volume_id")
+        if request.parameters:
+            raise InputError(f"unknown parameter {request.parameters[0].key[:80]!r}; a snapshot takes none")
+        snapshot = self._volumes.create_snapshot(volume, name)
+        return _snapshot(snapshot, self._volumes.facts_of(snapshot))
+
+    def delete_snapshot(self, request: m.Name) -> m.Empty:
+        if _could_exist(required(request.value, "snapshot_id")):
+            self._volumes.delete_snapshot(request.value)
+        return m.Empty()
+
+    def list_snapshots(self, request: m.ListRequest) -> m.SnapshotList:
+        matching = [
+            (each, facts)
+            for each, facts in self._volumes.snapshots()
+            if request.snapshot_id in ("", each.name) and request.source_volume_id in ("", each.volume)
+        ]
+        page, token = _page(matching, lambda each: each[0].name, request)
+        return m.SnapshotList([_snapshot(*each) for each in page], token)
+
+    def _source(self, source: m.ContentSource | None) -> Volume | Snapshot | None:
+        if source and source.snapshot:
+            return self._volumes.find_snapshot(source.snapshot.value)
+        return self._backend.find(volume_name(source.volume.value)) if source and source.volume else None
+
+    def _exists(self, name: str) -> bool:
+        with suppress(AbsentError):
+            return bool(self._backend.find(name))
+        return False
+
+
+def _could_exist(name: str) -> bool:
+    with suppress(InputError):
+        return bool(check_name(name, "volume"))
+    return False
+
+
+def _size(wanted: m.CapacityRange) -> int:
+    if min(wanted.required_bytes, wanted.limit_bytes) < 0:
+        raise InputError("a capacity_range cannot be negative")
+    _require_within(wanted.required_bytes, min(wanted.limit_bytes or MAX_SIZE, MAX_SIZE))
+    return wanted.required_bytes
+
+
+def _require_within(size: int, limit: int) -> None:
+    if 0 < limit < size:
+        raise GRPCError(Status.OUT_OF_RANGE, f"it would take {size} bytes, and the limit is {limit}")
+
+
+def _page(items: Sequence[T], name: Callable[[T], str], request: m.ListRequest) -> tuple[list[T], str]:
+    """A token holds the last name given, so it stays good while volumes come and go."""
+    token, most = request.starting_token, request.max_entries
+    if most < 0:
+        raise InputError("max_entries cannot be negative")
+    if token and not token.startswith(_PAGE_TOKEN):
+        raise BusyError("the starting_token is none of ours; list again from the start")
+    rest = sorted((each for each in items if name(each) > token.removeprefix(_PAGE_TOKEN)), key=name)
+    return (rest[:most], _PAGE_TOKEN + name(rest[most - 1])) if 0 < most < len(rest) else (rest, "")
+
+
+def _volume(volume: Volume, context: dict[str, str], source: m.ContentSource | None = None) -> m.OneVolume:
+    topology = [m.Topology(m.pairs(volume.topology))] if volume.topology else []
+    return m.OneVolume(m.Volume(volume.size, volume.name, m.pairs(context), source, topology))
+
+
+def _snapshot(snapshot: Snapshot, facts: SnapshotFacts) -> m.OneSnapshot:
+    time = m.Timestamp(int(facts.time.timestamp()) if facts.time else 0)
+    return m.OneSnapshot(m.Snapshot(snapshot.size, snapshot.name, snapshot.volume, time, ready_to_use=True))

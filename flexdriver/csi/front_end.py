@@ -1,0 +1,79 @@
+"""CSI in the controller. It does the work of the usual sidecars, so that one process makes every map."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flexdriver.controller.endpoints import count_unreadable
+from flexdriver.controller.failover.edits import list_as_attached
+from flexdriver.controller.front_end import FrontEnd
+from flexdriver.controller.provisioning.claims import Order
+from flexdriver.controller.runtime import Runtime
+from flexdriver.csi.attachments import Attachments
+from flexdriver.csi.contexts import volume_context
+from flexdriver.csi.snapshots import Snapshots
+from flexdriver.kube.api import Api
+from flexdriver.kube.drivers import Use
+from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim
+from flexdriver.locator import Locator
+
+if TYPE_CHECKING:
+    from flexdriver.csi.server import GrpcSocket
+
+
+class CsiFrontEnd(FrontEnd):
+    name = "csi"
+    kubernetes_resizes = False
+
+    def __init__(self, runtime: Runtime, socket_dir: Path | None = None) -> None:
+        """With socket_dir, it serves the gRPC Controller service there too."""
+        self._runtime = runtime
+        self._socket_dir = socket_dir
+        self._sockets: list[GrpcSocket] = []
+        self.attachments = Attachments(runtime)
+        self.snapshots = Snapshots(runtime)
+
+    def start(self) -> None:
+        for reconciler in self.attachments, self.snapshots:
+            count_unreadable([reconciler.informer])
+            reconciler.start()
+            reconciler.informer.start()
+        if folder := self._socket_dir:
+            from flexdriver.csi.controller_service import ControllerService
+
+            for backend in self._runtime.config.all_backends():
+                service = ControllerService(self._runtime.attachers[backend.driver])
+                self._sockets.append(service.socket(backend.csi_driver, folder))
+
+    def listen(self) -> None:
+        for socket in self._sockets:
+            socket.listen()
+
+    def why_not_ready(self) -> str:
+        is_watching = self.attachments.informer.watching_since
+        return "" if is_watching else "not watching VolumeAttachments; are the manifests for CSI applied?"
+
+    def close(self, seconds: float) -> None:
+        for socket in self._sockets:
+            socket.close()
+        self.attachments.queue.drain(seconds)
+
+    def release(self, api: Api, node: str, uid: str, uses: Collection[Use]) -> None:
+        self.attachments.release(node, uid, uses)
+
+    def report_attached(self, api: Api, node: str, pv: PersistentVolume, locator: Locator) -> None:
+        self.attachments.report(node, pv, locator)
+        list_as_attached(api, node, pv.attachment, "")
+
+    def check_order(self, order: Order) -> None:
+        """CSI can give a pod whatever the core can make."""
+
+    def snapshot_for(self, claim: PersistentVolumeClaim, driver: str, name: str) -> str:
+        return self.snapshots.handle_for(claim, driver, name)
+
+    def volume_source(self, driver: str, volume: str, order: Order) -> dict[str, object]:
+        source: dict[str, object] = {"driver": driver, "volumeHandle": volume}
+        if order.volume_mode == "Block":
+            return {"csi": source}
+        source |= {"fsType": order.fs_type, "volumeAttributes": volume_context(order.mkfs_options)}
+        return {"csi": source, "mountOptions": order.mount_options}

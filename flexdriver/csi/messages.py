@@ -1,0 +1,320 @@
+"""The messages that flexdriver uses, by the field numbers of CSI 1.12 and of kubelet's plugin registration.
+
+A field that is not declared is never read, and so neither are the requests' secrets. A map is a list of
+pairs on the wire. Messages of the same shape share a class.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Annotated
+
+from pure_protobuf.annotations import Field
+from pure_protobuf.message import BaseMessage
+
+
+class Mode(IntEnum):
+    """The access modes for one node."""
+
+    WRITER = 1
+    READER_ONLY = 2
+    SINGLE_WRITER = 6
+    MULTI_WRITER = 7
+
+
+@dataclass
+class Empty(BaseMessage):
+    """Also any request of which nothing is read."""
+
+
+@dataclass
+class Pair(BaseMessage):
+    key: Annotated[str, Field(1)] = ""
+    value: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class Number(BaseMessage):
+    """An access mode, or the type of a capability."""
+
+    value: Annotated[int, Field(1)] = 0
+
+
+@dataclass
+class Flag(BaseMessage):
+    value: Annotated[bool, Field(1)] = False
+
+
+@dataclass
+class Name(BaseMessage):
+    """A volume's id or a snapshot's."""
+
+    value: Annotated[str, Field(1)] = ""
+
+
+@dataclass
+class Timestamp(BaseMessage):
+    seconds: Annotated[int, Field(1)] = 0
+
+
+@dataclass
+class RegistrationInfo(BaseMessage):
+    type: Annotated[str, Field(1)] = ""
+    name: Annotated[str, Field(2)] = ""
+    endpoint: Annotated[str, Field(3)] = ""
+    supported_versions: Annotated[list[str], Field(4)] = field(default_factory=list)
+
+
+@dataclass
+class RegistrationStatus(BaseMessage):
+    plugin_registered: Annotated[bool, Field(1)] = False
+    error: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class PluginInfo(BaseMessage):
+    name: Annotated[str, Field(1)] = ""
+    vendor_version: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class Capability(BaseMessage):
+    """Of the plugin, the controller or the node."""
+
+    rpc: Annotated[Number | None, Field(1)] = None
+    volume_expansion: Annotated[Number | None, Field(2)] = None
+
+
+@dataclass
+class Capabilities(BaseMessage):
+    capabilities: Annotated[list[Capability], Field(1)] = field(default_factory=list)
+
+
+@dataclass
+class ProbeResponse(BaseMessage):
+    ready: Annotated[Flag | None, Field(1)] = None
+
+
+@dataclass
+class MountVolume(BaseMessage):
+    fs_type: Annotated[str, Field(1)] = ""
+    mount_flags: Annotated[list[str], Field(2)] = field(default_factory=list)
+
+
+@dataclass
+class VolumeCapability(BaseMessage):
+    block: Annotated[Empty | None, Field(1)] = None
+    mount: Annotated[MountVolume | None, Field(2)] = None
+    access_mode: Annotated[Number | None, Field(3)] = None
+
+
+@dataclass
+class CapacityRange(BaseMessage):
+    required_bytes: Annotated[int, Field(1)] = 0
+    limit_bytes: Annotated[int, Field(2)] = 0
+
+
+@dataclass
+class Topology(BaseMessage):
+    segments: Annotated[list[Pair], Field(1)] = field(default_factory=list)
+
+
+@dataclass
+class TopologyRequirement(BaseMessage):
+    requisite: Annotated[list[Topology], Field(1)] = field(default_factory=list)
+    preferred: Annotated[list[Topology], Field(2)] = field(default_factory=list)
+
+
+@dataclass
+class ContentSource(BaseMessage):
+    snapshot: Annotated[Name | None, Field(1)] = None
+    volume: Annotated[Name | None, Field(2)] = None
+
+
+@dataclass
+class Volume(BaseMessage):
+    capacity_bytes: Annotated[int, Field(1)] = 0
+    volume_id: Annotated[str, Field(2)] = ""
+    volume_context: Annotated[list[Pair], Field(3)] = field(default_factory=list)
+    content_source: Annotated[ContentSource | None, Field(4)] = None
+    accessible_topology: Annotated[list[Topology], Field(5)] = field(default_factory=list)
+
+
+@dataclass
+class OneVolume(BaseMessage):
+    volume: Annotated[Volume | None, Field(1)] = None
+
+
+@dataclass
+class Snapshot(BaseMessage):
+    size_bytes: Annotated[int, Field(1)] = 0
+    snapshot_id: Annotated[str, Field(2)] = ""
+    source_volume_id: Annotated[str, Field(3)] = ""
+    creation_time: Annotated[Timestamp | None, Field(4)] = None
+    ready_to_use: Annotated[bool, Field(5)] = False
+
+
+@dataclass
+class OneSnapshot(BaseMessage):
+    snapshot: Annotated[Snapshot | None, Field(1)] = None
+
+
+@dataclass
+class CreateVolumeRequest(BaseMessage):
+    name: Annotated[str, Field(1)] = ""
+    capacity_range: Annotated[CapacityRange | None, Field(2)] = None
+    volume_capabilities: Annotated[list[VolumeCapability], Field(3)] = field(default_factory=list)
+    parameters: Annotated[list[Pair], Field(4)] = field(default_factory=list)
+    volume_content_source: Annotated[ContentSource | None, Field(6)] = None
+    accessibility_requirements: Annotated[TopologyRequirement | None, Field(7)] = None
+
+
+@dataclass
+class ControllerPublishRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    node_id: Annotated[str, Field(2)] = ""
+    volume_capability: Annotated[VolumeCapability | None, Field(3)] = None
+    volume_context: Annotated[list[Pair], Field(6)] = field(default_factory=list)
+
+
+@dataclass
+class ControllerPublishResponse(BaseMessage):
+    publish_context: Annotated[list[Pair], Field(1)] = field(default_factory=list)
+
+
+@dataclass
+class ControllerUnpublishRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    node_id: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class ValidateRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    volume_capabilities: Annotated[list[VolumeCapability], Field(3)] = field(default_factory=list)
+
+
+@dataclass
+class Confirmed(BaseMessage):
+    volume_capabilities: Annotated[list[VolumeCapability], Field(2)] = field(default_factory=list)
+
+
+@dataclass
+class ValidateResponse(BaseMessage):
+    confirmed: Annotated[Confirmed | None, Field(1)] = None
+    message: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class ListRequest(BaseMessage):
+    """The last two are for snapshots alone."""
+
+    max_entries: Annotated[int, Field(1)] = 0
+    starting_token: Annotated[str, Field(2)] = ""
+    source_volume_id: Annotated[str, Field(3)] = ""
+    snapshot_id: Annotated[str, Field(4)] = ""
+
+
+@dataclass
+class VolumeList(BaseMessage):
+    entries: Annotated[list[OneVolume], Field(1)] = field(default_factory=list)
+    next_token: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class SnapshotList(BaseMessage):
+    entries: Annotated[list[OneSnapshot], Field(1)] = field(default_factory=list)
+    next_token: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class CreateSnapshotRequest(BaseMessage):
+    source_volume_id: Annotated[str, Field(1)] = ""
+    name: Annotated[str, Field(2)] = ""
+    parameters: Annotated[list[Pair], Field(4)] = field(default_factory=list)
+
+
+@dataclass
+class ControllerExpandRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    capacity_range: Annotated[CapacityRange | None, Field(2)] = None
+
+
+@dataclass
+class ControllerExpandResponse(BaseMessage):
+    capacity_bytes: Annotated[int, Field(1)] = 0
+    node_expansion_required: Annotated[bool, Field(2)] = False
+
+
+@dataclass
+class NodeInfo(BaseMessage):
+    node_id: Annotated[str, Field(1)] = ""
+    max_volumes_per_node: Annotated[int, Field(2)] = 0
+    accessible_topology: Annotated[Topology | None, Field(3)] = None
+
+
+@dataclass
+class StageRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    publish_context: Annotated[list[Pair], Field(2)] = field(default_factory=list)
+    staging_target_path: Annotated[str, Field(3)] = ""
+    volume_capability: Annotated[VolumeCapability | None, Field(4)] = None
+    volume_context: Annotated[list[Pair], Field(6)] = field(default_factory=list)
+
+
+@dataclass
+class PublishRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    publish_context: Annotated[list[Pair], Field(2)] = field(default_factory=list)
+    staging_target_path: Annotated[str, Field(3)] = ""
+    target_path: Annotated[str, Field(4)] = ""
+    volume_capability: Annotated[VolumeCapability | None, Field(5)] = None
+    readonly: Annotated[bool, Field(6)] = False
+    volume_context: Annotated[list[Pair], Field(8)] = field(default_factory=list)
+
+
+@dataclass
+class VolumeAtPath(BaseMessage):
+    """The request to unstage, to unpublish, or for statistics."""
+
+    volume_id: Annotated[str, Field(1)] = ""
+    path: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class NodeExpandRequest(BaseMessage):
+    volume_id: Annotated[str, Field(1)] = ""
+    volume_path: Annotated[str, Field(2)] = ""
+    capacity_range: Annotated[CapacityRange | None, Field(3)] = None
+
+
+@dataclass
+class Usage(BaseMessage):
+    available: Annotated[int, Field(1)] = 0
+    total: Annotated[int, Field(2)] = 0
+    used: Annotated[int, Field(3)] = 0
+    unit: Annotated[int, Field(4)] = 0
+
+
+@dataclass
+class Condition(BaseMessage):
+    abnormal: Annotated[bool, Field(1)] = False
+    message: Annotated[str, Field(2)] = ""
+
+
+@dataclass
+class Statistics(BaseMessage):
+    usage: Annotated[list[Usage], Field(1)] = field(default_factory=list)
+    volume_condition: Annotated[Condition | None, Field(2)] = None
+
+
+def pairs(values: Mapping[str, str]) -> list[Pair]:
+    return [Pair(key, value) for key, value in values.items()]
+
+
+def as_dict(entries: Iterable[Pair]) -> dict[str, str]:
+    return {each.key: each.value for each in entries}
+
+
+def capabilities(types: Iterable[int]) -> Capabilities:
+    return Capabilities([Capability(Number(each)) for each in types])

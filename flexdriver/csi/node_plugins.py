@@ -1,0 +1,85 @@
+"""CSI in the agent: a socket for each backend in kubelet's registry. gRPC is loaded only if there is one."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flexdriver.config import BackendConfig, ClusterConfig, Config
+from flexdriver.errors import AbsentError, describe
+from flexdriver.findings import Finding
+from flexdriver.kube.api import Api
+from flexdriver.kube.objects import Node
+from flexdriver.node.state import readable_states
+
+if TYPE_CHECKING:
+    from flexdriver.csi.node_service import NodeService
+
+_KUBELETS_FOLDER = "/plugins/kubernetes.io/csi/"
+
+log = logging.getLogger(__name__)
+
+
+class NodePlugins:
+    def __init__(self, api: Api, node: str) -> None:
+        self._api = api
+        self._node = node
+        self._config: Config | None = None
+        self._services: dict[Path, NodeService] = {}
+        self._errors: dict[Path, str] = {}
+
+    def follow(self, config: Config) -> None:
+        if config != self._config:
+            self._choose(config)
+            self._config = config
+        for path, service in self._services.items():
+            try:
+                service.socket.listen()
+                self._errors.pop(path, None)
+            except (OSError, RuntimeError) as error:
+                cause = describe(error) if isinstance(error, OSError) else str(error)
+                if self._errors.get(path) != cause:
+                    log.warning("cannot listen on %s: %s", path, cause)
+                self._errors[path] = cause
+
+    def findings(self, config: Config) -> Iterator[Finding]:
+        where = "set cluster.kubelet_dir to kubelet's --root-dir"
+        for path, service in self._services.copy().items():
+            driver = service.backend.csi_driver
+            if cause := self._errors.get(path):
+                yield Finding("error", "CSI", f"cannot offer {driver} to kubelet: {cause}", where)
+            elif service.refusal:
+                remedy = "mend that; kubelet tries again within two minutes"
+                yield Finding("error", "CSI", f"kubelet has refused {driver}: {service.refusal}", remedy)
+            elif service.refusal is None:
+                yield Finding(
+                    "error", "CSI", f"kubelet has not registered {driver} from {path.parent}", where
+                )
+
+    def close(self) -> None:
+        for service in self._services.values():
+            service.socket.close()
+
+    def _choose(self, config: Config) -> None:
+        """A backend that has left the config stays if it has mounts, so that its pods can stop."""
+        backends = {
+            file.backend: BackendConfig("", name=file.backend)
+            for file, state in readable_states(config.state_dir)
+            if _KUBELETS_FOLDER in state.staging
+        }
+        if config.serves("csi"):
+            backends |= {each.name: each for each in config.all_backends()}
+        registry = (config.cluster or ClusterConfig()).kubelet_dir / "plugins_registry"
+        wanted = {registry / f"{each.csi_driver}.sock": each for each in backends.values()}
+        for path in self._services.keys() - wanted.keys():
+            self._services.pop(path).socket.close()
+        for path, backend in wanted.items():
+            from flexdriver.csi.node_service import NodeService
+
+            service = self._services.setdefault(path, NodeService(config, backend, path, self._read_node))
+            service.config, service.backend = config, backend
+
+    def _read_node(self) -> Node:
+        if node := self._api.get(Node, self._node):
+            return node
+        raise AbsentError(f"there is no Node {self._node}")

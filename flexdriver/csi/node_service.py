@@ -1,0 +1,149 @@
+"""The Node service for one backend, and its registration with kubelet."""
+
+import logging
+from collections.abc import Callable
+from operator import attrgetter
+from pathlib import Path
+
+from flexdriver.backends import volume_limit
+from flexdriver.backends.cloud import ZONE_LABEL
+from flexdriver.config import BackendConfig, Config
+from flexdriver.csi import messages as m
+from flexdriver.csi.identity import identity_methods
+from flexdriver.csi.requests import locator_in, mount_spec, required, volume_name
+from flexdriver.csi.server import GrpcSocket, Method
+from flexdriver.errors import AbsentError, InputError, RefusedError
+from flexdriver.kube.objects import PREFIX, Node
+from flexdriver.model import MountSpec, parse_path
+from flexdriver.node import health, service
+from flexdriver.node.linux import mountinfo, mounts
+from flexdriver.node.state import StateFile
+
+MAX_VOLUMES = PREFIX + "max-volumes"
+"""A label of a Node."""
+
+_CAPABILITIES = {"stage": 1, "statistics": 2, "expand": 3, "condition": 4, "ReadWriteOncePod": 5}
+_BYTES, _INODES = 1, 2
+_BLOCK_FILE = "device"
+"""Where a raw block volume is staged, within its staging folder."""
+
+log = logging.getLogger(__name__)
+
+
+class NodeService:
+    def __init__(
+        self, config: Config, backend: BackendConfig, path: Path, read_node: Callable[[], Node]
+    ) -> None:
+        self.config = config
+        self.backend = backend
+        self.refusal: str | None = None
+        """Why kubelet did not register it; empty if it did, and None until it has said."""
+        self._read_node = read_node
+        volume, target = attrgetter("volume_id"), attrgetter("target_path")
+        methods = [
+            Method("/pluginregistration.Registration/GetInfo", self.introduce, is_instant=True),
+            Method("/pluginregistration.Registration/NotifyRegistrationStatus", self.note, is_instant=True),
+            Method("/csi.v1.Node/NodeGetCapabilities", self.capabilities, is_instant=True),
+            Method("/csi.v1.Node/NodeGetInfo", self.info),
+            Method("/csi.v1.Node/NodeStageVolume", self.stage, volume),
+            Method("/csi.v1.Node/NodeUnstageVolume", self.unstage, volume),
+            Method("/csi.v1.Node/NodePublishVolume", self.publish, target),
+            Method("/csi.v1.Node/NodeUnpublishVolume", self.unpublish, attrgetter("path")),
+            Method("/csi.v1.Node/NodeExpandVolume", self.expand, volume),
+            Method("/csi.v1.Node/NodeGetVolumeStats", self.statistics),
+        ]
+        self.socket = GrpcSocket(path, [*identity_methods(backend.csi_driver), *methods])
+
+    def introduce(self, request: m.Empty) -> m.RegistrationInfo:
+        return m.RegistrationInfo("CSIPlugin", self.backend.csi_driver, str(self.socket.path), ["1.0.0"])
+
+    def note(self, request: m.RegistrationStatus) -> m.Empty:
+        self.refusal = "" if request.plugin_registered else request.error or "it gave no reason"
+        log.info("kubelet has %s %s", "refused" if self.refusal else "registered", self.backend.csi_driver)
+        return m.Empty()
+
+    def capabilities(self, request: m.Empty) -> m.Capabilities:
+        return m.capabilities(_CAPABILITIES.values())
+
+    def info(self, request: m.Empty) -> m.NodeInfo:
+        node = self._read_node()
+        labels = node.metadata.labels
+        limit = labels.get(MAX_VOLUMES, str(volume_limit(self.backend)))
+        if not (limit.isdecimal() and len(limit) < 10):
+            raise InputError(
+                f"the label {MAX_VOLUMES} of the node {node.name} must be a number, not {limit!r}"
+            )
+        zone = {ZONE_LABEL: labels[ZONE_LABEL]} if ZONE_LABEL in labels else {}
+        return m.NodeInfo(node.name, int(limit), m.Topology(m.pairs(zone)))
+
+    def stage(self, request: m.StageRequest) -> m.Empty:
+        spec = mount_spec(request.volume_id, request.volume_capability, request.volume_context)
+        path = _staging(required(request.staging_target_path, "staging_target_path"), spec)
+        service.stage(self.config, self.backend, spec, path, locator_in(request.publish_context))
+        return m.Empty()
+
+    def unstage(self, request: m.VolumeAtPath) -> m.Empty:
+        volume_name(request.volume_id)
+        folder = parse_path(required(request.path, "staging_target_path"))
+        # Looked for only where nothing is mounted: within a file system, that name is a pod's own file.
+        if not mountinfo.mount_at(mountinfo.canonical(folder)):
+            service.unstage(self.config, folder / _BLOCK_FILE)
+            mounts.remove_mount_point(folder / _BLOCK_FILE)
+        service.unstage(self.config, folder)
+        return m.Empty()
+
+    def publish(self, request: m.PublishRequest) -> m.Empty:
+        target = parse_path(required(request.target_path, "target_path"))
+        spec = mount_spec(
+            request.volume_id, request.volume_capability, request.volume_context, request.readonly
+        )
+        if not request.staging_target_path:
+            raise RefusedError("the request has no staging_target_path; a volume must be staged first")
+        path = _staging(request.staging_target_path, spec)
+        # kubelet does not stage again what it takes for staged, though the volume was cut off since.
+        if not health.is_usable(self._file(spec.pv), path):
+            service.stage(self.config, self.backend, spec, path, locator_in(request.publish_context))
+        service.publish(self.config, self.backend, spec, target)
+        return m.Empty()
+
+    def unpublish(self, request: m.VolumeAtPath) -> m.Empty:
+        volume_name(request.volume_id)
+        target = parse_path(required(request.path, "target_path"))
+        service.unpublish(target)
+        mounts.remove_mount_point(target)
+        return m.Empty()
+
+    def expand(self, request: m.NodeExpandRequest) -> m.Empty:
+        name = volume_name(request.volume_id)
+        now = self._health(name, request.volume_path)
+        size = request.capacity_range.required_bytes if request.capacity_range else 0
+        service.expand(self.config, self.backend, MountSpec(name, name), size or now.size)
+        return m.Empty()
+
+    def statistics(self, request: m.VolumeAtPath) -> m.Statistics:
+        found = self._health(volume_name(request.volume_id), request.path)
+        usage = [m.Usage(total=found.size, unit=_BYTES)]
+        if room := found.usage:
+            counts = room.f_bavail, room.f_blocks, room.f_blocks - room.f_bfree
+            available, total, used = (count * room.f_frsize for count in counts)
+            inodes = m.Usage(room.f_ffree, room.f_files, room.f_files - room.f_ffree, _INODES)
+            usage = [m.Usage(available, total, used, _BYTES), inodes]
+        return m.Statistics(usage, m.Condition(bool(found.problem), found.problem or "it works"))
+
+    def _health(self, name: str, text: str) -> health.Health:
+        if not required(text, "volume_path").startswith("/"):
+            raise AbsentError(f"the volume {name} is not mounted at {text[:200]!r}")
+        file, path = self._file(name), parse_path(text)
+        # kubelet may give a raw block volume's link in the pod's folder, or its staging folder.
+        if path.is_symlink():
+            path = path.readlink()
+        elif mountinfo.mount_at(mountinfo.canonical(path)) is None and (path / _BLOCK_FILE).exists():
+            path /= _BLOCK_FILE
+        return health.health_of(file, path)
+
+    def _file(self, name: str) -> StateFile:
+        return StateFile.of(self.config.state_dir, self.backend.name, name)
+
+
+def _staging(text: str, spec: MountSpec) -> Path:
+    return parse_path(text) / _BLOCK_FILE if spec.block else parse_path(text)

@@ -1,0 +1,76 @@
+"""The Kubernetes objects that only CSI has, cut down to the fields that flexdriver reads."""
+
+from typing import Any
+
+from flexdriver.kube.objects import Object, Part, Reference
+
+SNAPSHOTS = "snapshot.storage.k8s.io/v1"
+
+
+class AttachmentSource(Part, frozen=True):
+    persistent_volume_name: str = ""
+
+
+class AttachmentSpec(Part, frozen=True):
+    attacher: str = ""
+    node_name: str = ""
+    source: AttachmentSource = AttachmentSource()
+
+
+class Failure(Part, frozen=True):
+    message: str = ""
+
+
+class AttachmentStatus(Part, frozen=True):
+    attached: bool = False
+    attach_error: Failure = Failure()
+    detach_error: Failure = Failure()
+
+
+class VolumeAttachment(Object, frozen=True):
+    API = "storage.k8s.io/v1"
+    PLURAL = "volumeattachments"
+
+    spec: AttachmentSpec = AttachmentSpec()
+    status: AttachmentStatus = AttachmentStatus()
+
+
+class ContentSource(Part, frozen=True):
+    volume_handle: str = ""
+    snapshot_handle: str = ""
+
+
+class ContentSpec(Part, frozen=True):
+    driver: str = ""
+    deletion_policy: str = ""
+    source: ContentSource = ContentSource()
+    source_volume_mode: str = ""
+    volume_snapshot_class_name: str = ""
+    volume_snapshot_ref: Reference = Reference()
+
+
+class ContentStatus(Part, frozen=True):
+    snapshot_handle: str = ""
+    ready_to_use: bool = False
+
+
+class VolumeSnapshotContent(Object, frozen=True):
+    API = SNAPSHOTS
+    PLURAL = "volumesnapshotcontents"
+
+    spec: ContentSpec = ContentSpec()
+    status: ContentStatus = ContentStatus()
+
+
+class VolumeSnapshot(Object, frozen=True):
+    API = SNAPSHOTS
+    PLURAL = "volumesnapshots"
+
+    status: dict[str, Any] = {}
+
+
+class VolumeSnapshotClass(Object, frozen=True):
+    API = SNAPSHOTS
+    PLURAL = "volumesnapshotclasses"
+
+    parameters: dict[str, str] = {}

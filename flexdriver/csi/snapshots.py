@@ -1,0 +1,151 @@
+"""Takes and deletes snapshots as VolumeSnapshotContents come and go.
+
+Kubernetes' snapshot controller makes those from VolumeSnapshots, and copies their status back.
+"""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from flexdriver.control.volumes import Volumes
+from flexdriver.controller.provisioning import identity
+from flexdriver.controller.reconciler import Reconciler
+from flexdriver.controller.runtime import Runtime
+from flexdriver.csi.objects import VolumeSnapshot, VolumeSnapshotClass, VolumeSnapshotContent
+from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, describe
+from flexdriver.kube.api import UnknownKindError, compare_and_swap
+from flexdriver.kube.informer import Informer
+from flexdriver.kube.objects import PersistentVolumeClaim
+
+_THEIRS = "snapshot.storage.kubernetes.io/"
+FINALIZER = _THEIRS + "volumesnapshotcontent-bound-protection"
+BEING_DELETED = _THEIRS + "volumesnapshot-being-deleted"
+_MAY_CHANGE_MODE = _THEIRS + "allow-volume-mode-change"
+
+
+class Snapshots(Reconciler):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime, "snapshot content", workers=8)
+        self.informer = Informer(runtime.api, VolumeSnapshotContent, optional=True)
+        self.follow(self.informer, lambda each: [each.name] if self._needs_work(each) else [], _gist)
+
+    def reconcile(self, key: str) -> None:
+        content = self.runtime.api.get(
+            VolumeSnapshotContent, key
+        )  # An admin may just have changed its policy.
+        if not (content and self._needs_work(content)):
+            return
+        is_ending = _is_ending(content)
+        try:
+            (self._delete if is_ending else self._make_ready)(content)
+        except Exception as error:
+            message = describe(error)
+            reason = "SnapshotDeleteError" if is_ending else "SnapshotCreationFailed"
+            self.runtime.events.warning(content, reason, message)
+            if not is_ending:
+                failure = {"time": datetime.now(UTC).replace(microsecond=0), "message": message}
+                with suppress(DriverError):
+                    self._set_status(content, readyToUse=False, error=failure)
+            raise
+
+    def handle_for(self, claim: PersistentVolumeClaim, driver: str, name: str) -> str:
+        api, namespace = self.runtime.api, claim.metadata.namespace
+        try:
+            snapshot = api.get(VolumeSnapshot, name, namespace)
+        except UnknownKindError:
+            raise InputError(
+                "this cluster has no VolumeSnapshots; install their CRDs and controller"
+            ) from None
+        if snapshot is None:
+            raise AbsentError(f"there is no VolumeSnapshot {namespace}/{name}")
+        bound = snapshot.status.get("boundVolumeSnapshotContentName")
+        content = api.get(VolumeSnapshotContent, bound) if bound else None
+        # A VolumeSnapshot may name any content. Only the content's own word makes it that snapshot's.
+        if not (content and content.spec.volume_snapshot_ref.uid == snapshot.metadata.uid):
+            raise BusyError(f"the VolumeSnapshot {snapshot.key} is not bound yet")
+        if content.spec.driver != driver:
+            raise InputError(
+                f"the VolumeSnapshot {snapshot.key} is of {content.spec.driver}, not of {driver}"
+            )
+        if not content.status.ready_to_use or content.metadata.deletion_timestamp:
+            raise BusyError(f"the VolumeSnapshot {snapshot.key} is not ready to use")
+        mode = content.spec.source_volume_mode or claim.spec.volume_mode
+        if mode != claim.spec.volume_mode and content.metadata.annotations.get(_MAY_CHANGE_MODE) != "true":
+            raise InputError(
+                f"the VolumeSnapshot {snapshot.key} is of a claim with volumeMode: {mode}; use the same"
+            )
+        return content.status.snapshot_handle
+
+    def _needs_work(self, content: VolumeSnapshotContent) -> bool:
+        if content.spec.driver not in self.cache.drivers:
+            return False
+        return (
+            FINALIZER in content.metadata.finalizers
+            if _is_ending(content)
+            else not content.status.ready_to_use
+        )
+
+    def _make_ready(self, content: VolumeSnapshotContent) -> None:
+        spec, attacher = content.spec, self.attacher_of(content.spec.driver)
+        volumes = Volumes(attacher)
+        if volume := spec.source.volume_handle:
+            self._check_class(spec.volume_snapshot_class_name)
+            facts = identity.snapshot_facts(attacher, self.cache.pvs_of(spec.driver, volume))
+            snapshot = volumes.create_snapshot(volume, _handle(content), facts)
+        else:
+            snapshot = volumes.find_snapshot(_handle(content))
+        time = volumes.facts_of(snapshot).time or datetime.now(UTC)
+        self._set_status(
+            content,
+            snapshotHandle=snapshot.name,
+            creationTime=int(time.timestamp()) * 10**9,
+            restoreSize=snapshot.size,
+            readyToUse=True,
+            error=None,
+        )
+
+    def _check_class(self, name: str) -> None:
+        found = self.runtime.api.get(VolumeSnapshotClass, name) if name else None
+        for key in found.parameters if found else ():
+            if not key.startswith("csi.storage.k8s.io/"):
+                raise InputError(
+                    f"the VolumeSnapshotClass {name} has the parameter {key!r}; flexdriver takes none"
+                )
+
+    def _delete(self, content: VolumeSnapshotContent) -> None:
+        attacher = self.attacher_of(content.spec.driver)
+        if content.spec.deletion_policy == "Delete" and "snapshot" not in attacher.backend.lacks:
+            Volumes(attacher).delete_snapshot(_handle(content))
+        self._let_go(content)
+
+    @compare_and_swap
+    def _let_go(self, content: VolumeSnapshotContent) -> None:
+        api = self.runtime.api
+        if (
+            fresh := api.get(VolumeSnapshotContent, content.name)
+        ) and fresh.metadata.uid == content.metadata.uid:
+            others = [each for each in fresh.metadata.finalizers if each != FINALIZER]
+            metadata = {"resourceVersion": fresh.metadata.resource_version, "finalizers": others}
+            api.patch(VolumeSnapshotContent, content.name, {"metadata": metadata})
+
+    def _set_status(self, content: VolumeSnapshotContent, **status: object) -> None:
+        body = {"metadata": {"uid": content.metadata.uid}, "status": status}
+        self.runtime.api.patch(VolumeSnapshotContent, content.name, body, status=True)
+
+
+def _handle(content: VolumeSnapshotContent) -> str:
+    """The same on every try. It is no longer than a provisioned volume's name, so it fits where those do."""
+    spec = content.spec
+    return (
+        content.status.snapshot_handle or spec.source.snapshot_handle or f"vs-{spec.volume_snapshot_ref.uid}"
+    )
+
+
+def _is_ending(content: VolumeSnapshotContent) -> bool:
+    """A content that is deleted stays for as long as its VolumeSnapshot does."""
+    spec, meta = content.spec, content.metadata
+    was_never_bound = bool(spec.source.snapshot_handle) and not spec.volume_snapshot_ref.uid
+    return meta.deletion_timestamp is not None and (was_never_bound or BEING_DELETED in meta.annotations)
+
+
+def _gist(content: VolumeSnapshotContent) -> object:
+    return content.metadata.uid, content.spec, _is_ending(content), FINALIZER in content.metadata.finalizers
