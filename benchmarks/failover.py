@@ -20,6 +20,7 @@ from tests.lab.waiting import wait_until
 
 PHASES = ("detect", "fence", "attach", "start")
 BASELINE, DEFAULT, FAST, TWENTY = "out-of-service taint", "default settings", "fast profile", "20 volumes"
+CSI, CSI_LEADER = "CSI, default settings", "CSI, controller dies too"
 OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 
 
@@ -139,8 +140,34 @@ class Baseline(Variant):
         node.wait_until_ready()
 
 
+class WithLeader(Variant):
+    """The node that dies also runs the acting controller. After a run, the other one leads."""
+
+    def measure(self, runs):
+        self.workers = sorted(self.workers, key=lambda node: node is not self.cluster.leader())
+        return super().measure(runs)
+
+    def _fail_over(self, apps, old, new):
+        assert self.cluster.leader() is old
+        return super()._fail_over(apps, old, new)
+
+    def restore(self, node):
+        super().restore(node)
+        self.scene.wait_until_all_alive()
+
+
+def measure_csi(runs):
+    """The controllers are on two of four workers. The other two die first, and then these."""
+    with DriverCluster.start(workers=4, front_ends=["csi"]) as lab:
+        plain = Variant(CSI, lab, [node for node in lab.workers if node not in lab.controllers])
+        return {
+            CSI: plain.measure(runs),
+            CSI_LEADER: WithLeader(CSI_LEADER, lab, lab.controllers).measure(runs),
+        }, plain.agent_memory
+
+
 def measure_all(runs):
-    """Return each variant's runs, and the peak MiB of an agent that has taken twenty volumes."""
+    """Return each variant's runs, and the agents' peak MiB."""
 
     def fast():
         with start_fast_lab() as lab:
@@ -152,28 +179,33 @@ def measure_all(runs):
         measured = {DEFAULT: Variant(DEFAULT, lab, lab.workers[:2]).measure(runs), FAST: beside.result()}
         measured = {BASELINE: baseline.result(), **measured}
         twenty = Variant(TWENTY, lab, lab.workers[:2], volumes=20)
-        return {**measured, TWENTY: twenty.measure(runs)}, twenty.agent_memory
+        measured[TWENTY] = twenty.measure(runs)
+    through_csi, csi_memory = measure_csi(runs)
+    return measured | through_csi, twenty.agent_memory, csi_memory
 
 
 def _seconds(run):
     return "  ".join(f"{phase} {run[phase]:.1f}" for phase in PHASES) + f"  total {sum(run.values()):.1f} s"
 
 
-def report(measured, agent_memory):
+def report(measured, agent_memory, csi_memory):
     def median(name, phases=PHASES):
         return statistics.median(sum(run[phase] for phase in phases) for run in measured[name])
 
     click.echo(f"\nMedian seconds of {len(measured[DEFAULT])} runs")
-    click.echo(f"{'':22}" + "".join(f"{title:>8}" for title in (*PHASES, "total")) + "   range")
+    click.echo(f"{'':26}" + "".join(f"{title:>8}" for title in (*PHASES, "total")) + "   range")
     for name, runs in measured.items():
         totals = [sum(run.values()) for run in runs]
         cells = "".join(f"{median(name, phases):8.1f}" for phases in (*zip(PHASES), PHASES))
-        click.echo(f"{name:22}{cells}   {min(totals):.1f}-{max(totals):.1f}")
+        click.echo(f"{name:26}{cells}   {min(totals):.1f}-{max(totals):.1f}")
     targets = {
         "Failover / out-of-service taint": (median(DEFAULT) / median(BASELINE), 0.33),
         "Fast profile / out-of-service taint": (median(FAST) / median(BASELINE), 0.15),
         "20 volumes / one, from detection": (median(TWENTY, PHASES[1:]) / median(DEFAULT, PHASES[1:]), 2),
         "Agent with 20 volumes, MiB": (agent_memory, 60),
+        "CSI failover / FlexVolume's": (median(CSI) / median(DEFAULT), 1),
+        "CSI, controller dies too / out-of-service taint": (median(CSI_LEADER) / median(BASELINE), 0.5),
+        "Agent with CSI, MiB": (csi_memory, 70),
     }
     means = {
         name: {phase: statistics.mean(run[phase] for run in runs) for phase in PHASES}

@@ -19,13 +19,14 @@ from flexdriver.csi.contexts import publish_context, volume_context
 from flexdriver.csi.identity import identity_methods
 from flexdriver.csi.requests import mount_spec, required, volume_name
 from flexdriver.csi.server import GrpcSocket, Method
-from flexdriver.errors import AbsentError, BusyError, ExistsError, InputError
+from flexdriver.errors import AbsentError, BusyError, ExistsError, InputError, UnsupportedError
 from flexdriver.units import GIB, MAX_SIZE, format_size
 
 T = TypeVar("T")
 
 _ALWAYS = {"create": 1, "publish": 2, "list": 3, "ReadWriteOncePod": 13}
 _UNLESS_LACKING = {"snapshot": (5, 6), "clone": (7,), "grow": (9,)}
+_UNCLAIMED = ("GetCapacity", "GetSnapshot", "ControllerGetVolume", "ControllerModifyVolume")
 _PAGE_TOKEN = "after:"
 
 
@@ -50,6 +51,7 @@ class ControllerService:
             Method(prefix + "CreateSnapshot", self.create_snapshot, name),
             Method(prefix + "DeleteSnapshot", self.delete_snapshot, value),
             Method(prefix + "ListSnapshots", self.list_snapshots),
+            *(Method(prefix + each, _unclaimed, is_instant=True) for each in _UNCLAIMED),
         ]
         return GrpcSocket(folder / f"{driver}.sock", [*identity_methods(driver), *methods])
 
@@ -159,6 +161,11 @@ class ControllerService:
         with suppress(AbsentError):
             return bool(self._backend.find(name))
         return False
+
+
+def _unclaimed(request: m.Empty) -> m.Empty:
+    """grpclib's own refusal of a method lacks a header, and clients would read it as UNKNOWN."""
+    raise UnsupportedError("this call is not among the controller's capabilities")
 
 
 def _could_exist(name: str) -> bool:

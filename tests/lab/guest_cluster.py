@@ -60,7 +60,8 @@ class GuestCluster(DriverCluster):
         """Install or upgrade. Any Secret that the config names can be applied afterwards."""
         image = image or driver_image.build()
         self.on_each(lambda node: node.import_image(image.archive))
-        installation.install(self, image, config or self.current_config())
+        base = "." if "flexvolume" in self.front_ends else "overlays/csi"
+        installation.install(self, image, config or self.current_config(), base)
 
     def wait_for_pod(self, *arguments, timeout=400, **options):
         return super().wait_for_pod(*arguments, timeout=timeout, **options)

@@ -19,6 +19,8 @@ def merged(old, patch):
     for key, value in patch.items():
         if value is None:
             new.pop(key, None)
+        elif key == "$deleteFromPrimitiveList/finalizers":
+            new["finalizers"] = [each for each in new.get("finalizers", []) if each not in value]
         else:
             new[key] = merged(new.get(key), value)
     return new

@@ -205,3 +205,22 @@ def test_a_third_party_adds_a_backend_by_entry_point(save, tmp_path, monkeypatch
     save('[backends.a]\ntype = "acme"\npath = 1')
     with pytest.raises(InputError, match=r"backends\.a\.path"):
         check_config()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('front_ends = ["cis"]\n[backends.a]', "cluster.front_ends"),
+        ("front_ends = []\n[backends.a]", "cluster.front_ends"),
+        (f'front_ends = ["csi"]\n[backends.{"a" * 50}]', "cannot be a CSI driver's name"),
+        (
+            'front_ends = ["csi"]\n[backends.a-b]\ntype = "loop"\n[backends.A_b]',
+            "would both be the CSI driver",
+        ),
+    ],
+)
+def test_a_front_end_that_cannot_work_is_named(tmp_path, monkeypatch, text, cause):
+    (tmp_path / "config.toml").write_text(f'[cluster]\n{text}\ntype = "loop"\n')
+    monkeypatch.setenv("FLEXDRIVER_CONFIG", str(tmp_path / "config.toml"))
+    with pytest.raises(InputError, match=cause):
+        check_config()

@@ -16,8 +16,7 @@ spec:
   validations:
     - expression: >-
         !has(object.spec.volumes) || !object.spec.volumes.exists(volume, has(volume.flexVolume) &&
-          (volume.flexVolume.driver.startsWith('flexdriver/') ||
-           volume.flexVolume.driver in variables.otherNames))
+        (volume.flexVolume.driver.startsWith('flexdriver/') || volume.flexVolume.driver in variables.otherNames))
       message: flexdriver refuses inline volumes; use a PersistentVolumeClaim
       reason: Forbidden
 ---

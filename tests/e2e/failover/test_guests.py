@@ -6,6 +6,8 @@ from tests.e2e.cluster.scenario import evict, wait_until_back
 from tests.e2e.failover.recording import NetworkRecorder
 from tests.e2e.san.san_cluster import SanCluster
 from tests.e2e.san.scenario import leftovers
+from tests.lab import manifests
+from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import wait_until
 
 pytestmark = pytest.mark.long
@@ -13,9 +15,9 @@ pytestmark = pytest.mark.long
 PATIENCE = 400
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with SanCluster.running() as cluster:
+@pytest.fixture(scope="module", params=EITHER_FRONT_END)
+def cluster(request):
+    with SanCluster.running(front_ends=[request.param]) as cluster:
         yield cluster
 
 
@@ -67,3 +69,28 @@ def test_a_node_is_cut_off_with_writes_queued_and_returns(cluster, recorder):
     assert not recorder.refused("db")
     old.heal()
     expect_return(cluster, recorder)
+
+
+def test_a_raw_block_volume_is_fenced_with_a_write_queued(cluster):
+    if cluster.front_ends != ["csi"]:
+        pytest.skip("FlexVolume has no raw block volumes")
+    old, new = cluster.workers
+    cluster.add_volume("raw", volumeMode="Block")
+    cluster.apply(manifests.as_raw_block(manifests.deployment("raw", ["raw"], prefer=old.name)))
+    pod = cluster.wait_for_pod("raw", old)
+    cluster.exec(pod.name, "echo first | dd of=/dev/data conv=fsync")
+    (published,) = (path for path in old.mounts() if "/publish/" in path and pod.uid in path)
+
+    old.cut()
+    old.start(
+        "sh", "-c", 'echo late | dd of="$0" conv=fsync; echo $? >/run/late', published, log="/run/dd.log"
+    )
+    moved = cluster.wait_for_pod("raw", new)
+    old.heal()
+    wait_until_back(cluster, old)
+
+    assert int(wait_until(lambda: old.exists("/run/late") and old.read("/run/late"), "the late write to end"))
+    evict(cluster, "raw", moved)
+    back = cluster.wait_for_pod("raw", old)
+    assert cluster.exec(back.name, "head -c 5 /dev/data").stdout == "first"
+    cluster.remove("raw")

@@ -4,13 +4,12 @@ from contextlib import contextmanager
 
 from tests.e2e.san.scenario import LOGIN, QUEUE_FOR_EVER, leftovers, paths_of, set_multipath_conf, toml
 from tests.lab import manifests
+from tests.lab.driver_cluster import staging_path
 from tests.lab.guest_cluster import GuestCluster
 from tests.lab.installation import NAMESPACE
 from tests.lab.storage import Storage
 from tests.lab.waiting import wait_until
 from tests.standins.targetd import Targetd
-
-STAGING_DIR = "/var/lib/kubelet/plugins/kubernetes.io/flexvolume/flexdriver/san/mounts"
 
 
 class SanCluster(GuestCluster):
@@ -28,17 +27,22 @@ class SanCluster(GuestCluster):
                 cluster.server = Targetd(cluster.storage, host=cluster.lab.address)
             with cluster.server:
                 cluster.install(cluster.config())
-                cluster.apply(_secret(), _storage_class("san"), _storage_class("san-xfs", fsType="xfs"))
+                cluster.apply(_secret(), manifests.storage_class("san", cluster.driver))
+                cluster.apply(manifests.storage_class("san-xfs", cluster.driver, {"fsType": "xfs"}))
                 yield cluster
+
+    @property
+    def driver(self):
+        return "san.flexdriver.io" if self.front_ends[0] == "csi" else "flexdriver/san"
 
     def config(self, extra=""):
         backend = {"type": "targetd", "url": self.server.url, "credentials_secret": "san", "chap": True}
         backend |= self.server.settings()
-        return f'installation = "lab"\n[backends.san]\n{toml(backend)}\n[cluster]\n{extra}\n'
+        return f'installation = "lab"\n[backends.san]\n{toml(backend)}\n{self._cluster_table()}{extra}\n'
 
-    def add_volume(self, name, size="64Mi", storage_class="san"):
+    def add_volume(self, name, size="64Mi", storage_class="san", **fields):
         """Make a claim. The controller makes its volume."""
-        self.apply(manifests.claim(name, size, storage_class=storage_class))
+        self.apply(manifests.claim(name, size, storage_class, **fields))
 
     def remove(self, *names):
         """Delete Deployments and their claims, and wait until the array and the nodes are empty."""
@@ -60,7 +64,7 @@ class SanCluster(GuestCluster):
         return [node for node in self.workers if node.initiator in initiators]
 
     def paths(self, node, claim):
-        return paths_of(node, f"{STAGING_DIR}/{self.pv_of(claim)}")
+        return paths_of(node, staging_path(self.driver, self.pv_of(claim)))
 
     def wait_for_both_paths(self, node, claim):
         """A pod may start on one path. The agent adds that of a portal that was slow or down."""
@@ -70,14 +74,3 @@ class SanCluster(GuestCluster):
 def _secret():
     metadata = {"name": "san", "namespace": NAMESPACE}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": LOGIN}
-
-
-def _storage_class(name, **parameters):
-    return {
-        "apiVersion": "storage.k8s.io/v1",
-        "kind": "StorageClass",
-        "metadata": {"name": name},
-        "provisioner": "flexdriver/san",
-        "parameters": parameters,
-        "allowVolumeExpansion": True,
-    }

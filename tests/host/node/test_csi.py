@@ -1,0 +1,257 @@
+"""The Node service over a real socket, on real devices and mounts."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from flexdriver.config import load_config
+from flexdriver.csi import messages as m
+from flexdriver.csi import server
+from flexdriver.csi.node_plugins import NodePlugins
+from flexdriver.kube.objects import Meta, Node
+from flexdriver.node.agent.volumes import local_volumes
+from flexdriver.node.sweep import sweep
+from flexdriver.units import MIB
+from tests.csi_client import Client, capability
+from tests.host.node.machine import NODE, write_durably
+from tests.lab.waiting import wait_until
+
+
+class Kubelet(Client):
+    """Its volumes are attached by hand, with a config that has no cluster."""
+
+    def __init__(self, machine):
+        self.machine, self.labels = machine, {}
+        self.folder = machine.root / "kubelet"
+        (self.folder / "plugins_registry").mkdir(parents=True)
+        super().__init__(self.folder / "plugins_registry/local.flexdriver.io.sock", "Node")
+        self.plugins = NodePlugins(self, NODE)
+        self.follow('["csi"]')
+
+    def get(self, kind, name):
+        return Node(Meta(name, labels=self.labels))
+
+    def follow(self, front_ends):
+        self.machine.configure(f'[cluster]\nfront_ends = {front_ends}\nkubelet_dir = "{self.folder}"\n')
+        self.config = load_config()
+        self.plugins.follow(self.config)
+        self.machine.configure()
+
+    def staging(self, volume):
+        return self.folder / "plugins/kubernetes.io/csi" / volume.name
+
+    def to_stage(self, volume, **how):
+        self.staging(volume).mkdir(parents=True, exist_ok=True)
+        context = m.pairs({"locator": volume.locator})
+        return m.StageRequest(
+            volume.name, context, str(self.staging(volume)), capability(volume.fs_type, **how)
+        )
+
+    def to_publish(self, volume, pod="pod", readonly=False, **how):
+        staged = self.to_stage(volume, **how)
+        paths = staged.staging_target_path, str(volume.pod(pod))
+        return m.PublishRequest(
+            volume.name, staged.publish_context, *paths, staged.volume_capability, readonly
+        )
+
+    def up(self, volume, **how):
+        self.call("NodeStageVolume", self.to_stage(volume, **how))
+        self.call("NodePublishVolume", self.to_publish(volume, **how))
+        return volume.pod()
+
+    def down(self, volume):
+        self.call("NodeUnpublishVolume", m.VolumeAtPath(volume.name, str(volume.pod())))
+        self.call("NodeUnstageVolume", m.VolumeAtPath(volume.name, str(self.staging(volume))))
+
+    def statistics(self, volume):
+        return self.call("NodeGetVolumeStats", m.VolumeAtPath(volume.name, str(volume.pod())), m.Statistics)
+
+
+@pytest.fixture
+def kubelet(machine):
+    """The server gets a new thread, as a thread stays in the mount namespace that it began in."""
+    server._loop.cache_clear()
+    made = Kubelet(machine)
+    yield made
+    made.plugins.close()
+    server._loop().call_soon_threadsafe(server._loop().stop)
+    server._loop.cache_clear()
+
+
+@pytest.mark.parametrize("fs_type", ["ext4", "xfs"])
+def test_every_call_can_be_repeated_and_leaves_nothing(machine, kubelet, fs_type):
+    volume = machine.volume(fs_type=fs_type).attach()
+    for _ in range(2):
+        write_durably(kubelet.up(volume, flags=["noatime"]) / "device", "a pod's own file")
+    assert all("noatime" in mount.flags for mount in machine.mounts())
+    room, inodes = kubelet.statistics(volume).usage
+    assert 0 < room.used < room.total <= volume.image.stat().st_size
+    assert inodes.used + inodes.available == inodes.total
+
+    (volume.pod() / "device").write_text("")
+    for _ in range(2):
+        kubelet.down(volume)
+    assert (machine.mounts(), volume.pod().exists()) == ([], False)
+    assert (kubelet.up(volume) / "device").exists()
+
+
+@pytest.mark.parametrize("block", [False, True])
+def test_it_grows_in_use(machine, kubelet, block):
+    volume = machine.volume(fs_type="xfs").attach()
+    request = m.NodeExpandRequest("data", str(kubelet.up(volume, block=block)), m.CapacityRange(640 * MIB))
+    assert kubelet.refusal("NodeExpandVolume", request).startswith("ABORTED: the volume has 320Mi")
+
+    os.truncate(volume.image, 640 * MIB)
+
+    for _ in range(2):
+        kubelet.call("NodeExpandVolume", request)
+    assert kubelet.statistics(volume).usage[0].total > 550 * MIB
+
+
+def test_raw_block_is_not_touched_counts_as_in_use_and_leaves_nothing(machine, kubelet):
+    volume = machine.volume()
+    volume.scribble(0, b"a database's own format")
+    before = volume.fingerprint()
+
+    device = kubelet.up(volume.attach(), block=True)
+
+    assert device.is_block_device()
+    assert kubelet.statistics(volume).usage[0].total == 32 * MIB
+    assert [each.mounted for each in local_volumes(machine.state_dir)["local"]] == [True]
+    assert sweep(machine.state_dir, "local", []) == ["data"]
+    unstage = m.VolumeAtPath("data", str(kubelet.staging(volume)))
+    assert kubelet.refusal("NodeUnstageVolume", unstage).startswith("ABORTED: data is still mounted")
+    kubelet.down(volume)
+    assert (machine.mounts(), list(kubelet.staging(volume).iterdir()), device.exists()) == ([], [], False)
+    assert volume.fingerprint() == before
+
+
+def test_a_volume_is_never_a_file_system_and_a_raw_device_at_once(machine, kubelet):
+    volume = machine.volume().filled().attach()
+    volume.pod().rmdir()
+    kubelet.up(volume, block=True)
+    twin = machine.volume("twin", volume="data")
+    twin.image.unlink()
+
+    assert "cannot be used both ways" in machine.refusal(*twin.attach().connect().mountdevice())
+
+    kubelet.down(volume)
+    twin.connect().stage()
+    assert "cannot be used both ways" in kubelet.refusal(
+        "NodeStageVolume", kubelet.to_stage(volume, block=True)
+    )
+
+
+def test_a_single_writer_gets_no_second_pod(machine, kubelet):
+    volume = machine.volume().attach()
+    for _ in range(2):
+        kubelet.up(volume, mode=m.Mode.SINGLE_WRITER)
+    second = kubelet.to_publish(volume, "other", mode=m.Mode.SINGLE_WRITER)
+    assert kubelet.refusal("NodePublishVolume", second).startswith("FAILED_PRECONDITION: data serves one pod")
+
+
+@pytest.mark.parametrize("block", [False, True])
+def test_a_fenced_volume_is_abnormal_and_a_new_pod_gets_it_once_it_is_attached_again(machine, kubelet, block):
+    volume = machine.volume().attach()
+    with open(kubelet.up(volume, block=block) / ("" if block else "file"), "wb"):
+        assert not kubelet.statistics(volume).volume_condition.abnormal
+        volume.detach()
+        sweep(machine.state_dir, "local", [])
+        assert kubelet.statistics(volume).volume_condition.abnormal
+        assert [each.dead for each in local_volumes(machine.state_dir)["local"]] == [True]
+    kubelet.call("NodeUnpublishVolume", m.VolumeAtPath("data", str(volume.pod())))
+
+    kubelet.call("NodePublishVolume", kubelet.to_publish(volume.attach(), block=block))
+
+    write_durably(volume.pod() / ("" if block else "file"))
+    kubelet.down(volume)
+    assert machine.mounts() == []
+
+
+def test_mkfs_outlives_a_cancelled_call_and_no_retry_starts_another(machine, kubelet):
+    volume, started, go = machine.volume().attach(), machine.root / "started", machine.root / "go"
+    machine.shim("mkfs.ext4", f'echo >>{started}; until [ -e {go} ]; do sleep 0.05; done; exec "$REAL" "$@"')
+    request = kubelet.to_stage(volume)
+
+    while not started.exists():
+        with pytest.raises(Exception, match=r"Deadline|DEADLINE|ABORTED"):
+            kubelet.call("NodeStageVolume", request, timeout=1)
+    assert kubelet.refusal("NodeStageVolume", request).startswith("ABORTED")
+    assert kubelet.refusal(
+        "NodeUnstageVolume", m.VolumeAtPath("data", request.staging_target_path)
+    ).startswith("ABORTED")
+    go.touch()
+
+    wait_until(machine.mounts, "the first call to mount it")
+    assert started.read_text() == "\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"volume_id": ""}, "INVALID_ARGUMENT: the request has no volume_id"),
+        ({"volume_id": "../x"}, "INVALID_ARGUMENT: '../x' is not a valid volume name"),
+        ({"staging_target_path": "here"}, "INVALID_ARGUMENT: 'here' is not a usable folder"),
+        ({"volume_capability": None}, "INVALID_ARGUMENT: the request has no volume_capability"),
+        ({"volume_capability": capability("zfs")}, "INVALID_ARGUMENT: the file system 'zfs'"),
+        ({"volume_capability": capability(mode=5)}, "INVALID_ARGUMENT: a volume serves one node"),
+        ({"volume_capability": capability(flags=["bind"])}, "INVALID_ARGUMENT: mountOptions may not hold"),
+        ({"volume_capability": capability("xfs")}, "FAILED_PRECONDITION: "),
+        ({"publish_context": m.pairs({"locator": "x"})}, "INVALID_ARGUMENT: 'x' is not a locator"),
+        ({"volume_context": m.pairs({"x": "y" * 2**18})}, "INVALID_ARGUMENT: the request is over the limit"),
+    ],
+)
+def test_a_bad_request_gets_its_code_and_its_cause(machine, kubelet, change, expected):
+    volume = machine.volume().filled().attach()
+    assert kubelet.refusal("NodeStageVolume", replace(kubelet.to_stage(volume), **change)).startswith(
+        expected
+    )
+    assert machine.mounts() == []
+
+
+def test_secrets_are_not_logged(machine, kubelet, caplog):
+    class WithSecrets(m.StageRequest):
+        def __bytes__(self):
+            entry = bytes(m.Pair("password", "hunter22"))
+            return bytes(request) + bytes([5 << 3 | 2, len(entry)]) + entry
+
+    request = kubelet.to_stage(machine.volume().attach())
+    kubelet.call("NodeStageVolume", WithSecrets.__new__(WithSecrets))
+    logged = machine.log.read_text() + caplog.text
+    assert ("NodeStageVolume 'data' -> OK" in logged, "hunter22" in logged) == (True, False)
+
+
+def test_the_node_says_its_zone_and_its_limit(kubelet):
+    assert kubelet.call("NodeGetInfo", m.Empty(), m.NodeInfo) == m.NodeInfo(NODE, 0, m.Topology())
+    zone = {"topology.kubernetes.io/zone": "west"}
+    kubelet.labels = {**zone, "flexdriver.io/max-volumes": "8", "other": "label"}
+    assert kubelet.call("NodeGetInfo", m.Empty(), m.NodeInfo) == m.NodeInfo(
+        NODE, 8, m.Topology(m.pairs(zone))
+    )
+    kubelet.labels["flexdriver.io/max-volumes"] = "many"
+    assert "must be a number" in kubelet.refusal("NodeGetInfo", m.Empty())
+
+
+def test_doctor_hears_of_a_driver_that_kubelet_has_not_taken(kubelet):
+    def findings():
+        return [each.message for each in kubelet.plugins.findings(kubelet.config)]
+
+    notify = "/pluginregistration.Registration/NotifyRegistrationStatus"
+    assert "has not registered" in findings()[0]
+    kubelet.call(notify, m.RegistrationStatus(False, "a label differs"))
+    assert findings() == ["kubelet has refused local.flexdriver.io: a label differs"]
+    kubelet.call(notify, m.RegistrationStatus(True))
+    assert findings() == []
+
+
+def test_a_socket_that_was_deleted_comes_back_and_stays_while_it_has_mounts(machine, kubelet):
+    volume = machine.volume().attach()
+    kubelet.path.unlink()
+    kubelet.follow('["csi"]')
+    kubelet.up(volume)
+
+    kubelet.follow('["flexvolume"]')
+
+    kubelet.down(volume)
+    assert machine.mounts() == []

@@ -1,0 +1,105 @@
+"""The Helm chart gives what kustomize does, and refuses what cannot work."""
+
+import json
+
+import pytest
+import yaml
+
+from flexdriver import __version__
+from tests.host.packaging.bundles import PROJECT
+from tests.lab import tools
+
+ARRAY = '[backends.example]\ntype = "targetd"\n'
+CSI = f'[cluster]\nfront_ends = ["csi"]\n{ARRAY}'
+IMAGE = "registry.example.com/flexdriver"
+
+
+@pytest.fixture
+def helm(tmp_path):
+    def render(config, *flags, check=True):
+        (tmp_path / "config.toml").write_text(config)
+        return tools.run(
+            *(tools.helm(), "template", "flexdriver", PROJECT / "daemonset", "--namespace=flexdriver"),
+            *(f"--set=image.repository={IMAGE}", f"--set-file=config={tmp_path}/config.toml", *flags),
+            env={"HOME": str(tmp_path)},
+            check=check,
+        )
+
+    return render
+
+
+def by_name(result):
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(result.stdout) if each
+    }
+
+
+def in_order(value):
+    """Neither tool keeps the order of a pod's volumes."""
+    if isinstance(value, list):
+        return sorted(map(in_order, value), key=lambda each: json.dumps(each, sort_keys=True))
+    return {key: in_order(each) for key, each in value.items()} if isinstance(value, dict) else value
+
+
+@pytest.mark.parametrize("folder", [".", "overlays/loop", "overlays/csi"])
+def test_the_chart_and_kustomize_agree(helm, folder):
+    expected = by_name(tools.run(tools.kubernetes() / "kubectl", "kustomize", PROJECT / "daemonset" / folder))
+    del expected["Namespace", "flexdriver"]
+    data = expected["ConfigMap", "flexdriver"]["data"]
+    data["config.toml"] += ARRAY * (folder != "overlays/loop")
+
+    found = by_name(helm(data["config.toml"]))
+
+    for (kind, _), each in found.items():
+        if kind == "CustomResourceDefinition":
+            assert each["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
+    assert in_order(found) == in_order(expected)
+    assert f"{IMAGE}:{__version__}" in str(found)
+
+
+def test_both_front_ends_have_one_controller_and_a_csi_driver_for_each_backend(helm):
+    config = f'[cluster]\nfront_ends = ["flexvolume", "csi"]\n{ARRAY}'
+    config += '[backends.My_SAN]\ntype = "ebs"\ndriver = "acme/san"\n'
+    found = by_name(helm("\ufeff" + config.replace("\n", "\r\n")))
+    assert [name for kind, name in found if kind == "CSIDriver"] == [
+        "my-san.flexdriver.io",
+        "example.flexdriver.io",
+    ]
+    assert [kind for kind, _ in found if kind in ("Deployment", "DaemonSet")] == ["DaemonSet"] * 2
+    assert "'acme/san'" in str(found["ValidatingAdmissionPolicy", "flexdriver-no-inline-volumes"])
+
+
+def test_the_csi_controller_has_no_privilege_and_nothing_of_the_host(helm):
+    pod = by_name(helm(CSI))["Deployment", "flexdriver-controller"]["spec"]["template"]["spec"]
+    context = pod["containers"][0]["securityContext"]
+    assert (context["runAsNonRoot"], context["capabilities"], "hostPath" in str(pod)) == (
+        True,
+        {"drop": ["ALL"]},
+        False,
+    )
+
+
+def test_another_namespace_and_port_reach_every_object(helm):
+    config = CSI.replace("[cluster]", '[cluster]\nnamespace = "storage"\nhttp_port = 9000')
+    result = helm(config, "--namespace=storage", "--kube-version=1.29.0")
+    assert ("namespace: flexdriver" in result.stdout, "ValidatingAdmissionPolicy" in result.stdout) == (
+        False,
+        False,
+    )
+    assert "containerPort: 9000" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "cause"),
+    [
+        (CSI, "--set=controller.replica=3", "replica"),
+        (CSI, "--set=image.repository=", "repository"),
+        (CSI, "--namespace=default", "install with --namespace flexdriver"),
+        ("[cluster", "--debug=false", "not valid TOML"),
+        ("[cluster]", "--debug=false", "[backends.NAME]"),
+        (CSI.replace("csi", "CSI"), "--debug=false", "front_ends"),
+    ],
+)
+def test_a_mistake_is_named(helm, config, flag, cause):
+    result = helm(config, flag, check=False)
+    assert (result.returncode, cause in result.stderr) == (1, True), result.stderr

@@ -1,0 +1,122 @@
+"""The gRPC Controller service, over a real socket and storage in memory."""
+
+import pytest
+
+from flexdriver.backends.base import Snapshot
+from flexdriver.control.attacher import Attacher
+from flexdriver.csi import messages as m
+from flexdriver.csi.controller_service import ControllerService
+from flexdriver.errors import ThrottledError, UnreachableError
+from flexdriver.locator import Locator
+from flexdriver.units import GIB
+from tests.csi_client import Client, capability
+from tests.unit.control.model import Array, ArrayBackend, MemoryPorts
+
+
+class Backend(ArrayBackend):
+    def snapshots(self):
+        return list(self.taken.values())
+
+    def create_snapshot(self, volume, name):
+        return self.taken.setdefault(name, Snapshot(name, f"id-{name}", volume.name, volume.size))
+
+    def delete_snapshot(self, snapshot):
+        del self.taken[snapshot.name]
+
+
+@pytest.fixture
+def array():
+    return Array({"db": GIB, "logs": GIB})
+
+
+@pytest.fixture
+def client(array, tmp_path):
+    backend = Backend(array, tmp_path, settle_time=0, taken={}, lacks=frozenset({"grow"}))
+    socket = ControllerService(Attacher(backend, MemoryPorts(tmp_path))).socket(
+        "array.flexdriver.io", tmp_path
+    )
+    socket.listen()
+    return Client(socket.path, "Controller")
+
+
+def creation(name="new", size=GIB, limit=0, **fields):
+    return m.CreateVolumeRequest(name, m.CapacityRange(size, limit), [capability()], **fields)
+
+
+def test_a_volume_goes_to_one_node_at_a_time(client, array):
+    def publication(node):
+        return m.ControllerPublishRequest("new", node, capability())
+
+    assert client.call("CreateVolume", creation(), m.OneVolume).volume.capacity_bytes == GIB
+    reply = client.call("ControllerPublishVolume", publication("a"), m.ControllerPublishResponse)
+    assert Locator.parse(m.as_dict(reply.publish_context)["locator"]).id == "naa.new"
+    assert client.refusal("ControllerPublishVolume", publication("b")).startswith("FAILED_PRECONDITION")
+    assert client.refusal("DeleteVolume", m.Name("new")).startswith("FAILED_PRECONDITION")
+
+    client.call("ControllerUnpublishVolume", m.ControllerUnpublishRequest("new"))
+    client.call("ControllerPublishVolume", publication("b"))
+    assert array.holders("new") == ["b"]
+    client.call("ControllerUnpublishVolume", m.ControllerUnpublishRequest("new", "b"))
+    for name in "new", "new", "no/name":
+        client.call("DeleteVolume", m.Name(name))
+    assert sorted(array.sizes) == ["db", "logs"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        (creation(""), "INVALID_ARGUMENT: the request has no name"),
+        (m.CreateVolumeRequest("new"), "INVALID_ARGUMENT: the request has no volume_capabilities"),
+        (creation(size=-1), "INVALID_ARGUMENT"),
+        (creation(limit=5), "OUT_OF_RANGE"),
+        (creation(size=2**62), "OUT_OF_RANGE"),
+        (creation(parameters=m.pairs({"colour": "red"})), "INVALID_ARGUMENT: unknown parameter 'colour'"),
+        (creation("db", 2 * GIB), "ALREADY_EXISTS"),
+        (creation("db", 5, 5), "ALREADY_EXISTS"),
+        (creation(volume_content_source=m.ContentSource(m.Name("none"))), "NOT_FOUND: there is no snapshot"),
+        (creation(size=5, volume_content_source=m.ContentSource(volume=m.Name("db"))), "OUT_OF_RANGE"),
+    ],
+)
+def test_a_bad_creation_gets_its_code_and_changes_nothing(client, array, asked, expected):
+    assert client.refusal("CreateVolume", asked).startswith(expected)
+    assert array.sizes == {"db": GIB, "logs": GIB}
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (ThrottledError("x"), "RESOURCE_EXHAUSTED"),
+        (UnreachableError("x"), "UNAVAILABLE"),
+        (KeyError(), "INTERNAL"),
+    ],
+)
+def test_the_storages_failure_says_whether_the_outcome_is_known(client, array, error, code):
+    def fail(_):
+        raise error
+
+    array.hooks["create"] = fail
+    assert client.refusal("CreateVolume", creation()).startswith(code)
+
+
+def test_snapshots_keep_their_time_and_are_listed_in_pages(client):
+    def take(volume, name):
+        return client.call("CreateSnapshot", m.CreateSnapshotRequest(volume, name), m.OneSnapshot)
+
+    taken = [take("db", "s1"), take("db", "s2"), take("logs", "s3")]
+    assert take("db", "s1") == taken[0]
+    assert taken[0].snapshot.creation_time.seconds > 0
+    assert client.refusal("CreateSnapshot", m.CreateSnapshotRequest("logs", "s1")).startswith(
+        "ALREADY_EXISTS"
+    )
+
+    first = client.call("ListSnapshots", m.ListRequest(2), m.SnapshotList)
+    client.call("DeleteSnapshot", m.Name("s2"))
+    second = client.call("ListSnapshots", m.ListRequest(2, first.next_token), m.SnapshotList)
+    assert (first.entries + second.entries, second.next_token) == (taken, "")
+    assert client.refusal("ListVolumes", m.ListRequest(2, "2")).startswith("ABORTED")
+
+
+def test_it_claims_only_what_the_backend_can_do(client):
+    reply = client.call("ControllerGetCapabilities", m.Empty(), m.Capabilities)
+    assert {each.rpc.value for each in reply.capabilities} == {1, 2, 3, 5, 6, 7, 13}
+    assert client.refusal("GetCapacity", m.Empty()).startswith("UNIMPLEMENTED")
