@@ -9,12 +9,12 @@ AS_ROOT := $(if $(SUDO),sudo --preserve-env --set-home) $(PYTHON)
 PYTEST := $(AS_ROOT) -m pytest
 THE_REST := -m 'host and not long and not csi' --durations=5
 QUICK_CSI := -m 'csi and not long' --durations=5
-LABS := e2e/cluster e2e/csi e2e/failover e2e/san e2e/upgrade torture
+LABS := e2e/admin e2e/cluster e2e/csi e2e/failover e2e/postgres e2e/san e2e/upgrade torture
 EVERYTHING := '.[dev,aws,azure,openstack]'
 MAKEFLAGS += --no-print-directory
 
 .PHONY: demo demo-failover test test-all test-privileged lint test-unit test-host test-lowest bench bundle
-.PHONY: test-cluster test-csi test-san test-failover test-upgrade test-backends torture
+.PHONY: test-admin test-postgres test-cluster test-csi test-san test-failover test-upgrade test-backends torture
 .PHONY: lane-waiting lane-computing loop-devices demo-packages
 
 demo: loop-devices demo-packages $(VENV)/driver.done
@@ -28,7 +28,8 @@ define LEFT_OUT
 Left out, as they need root and Debian 12:
   make test-host   real loop devices and mounts, the launcher, the bundle
   make test-all    those, and the quick tests of the Kubernetes and iSCSI labs
-  make test-cluster, test-csi, test-failover, test-san, test-backends, test-upgrade, torture
+  make test-cluster, test-csi, test-failover, test-admin, test-postgres, test-san, test-backends,
+       test-upgrade, torture
                    one whole suite each, with its long tests
 endef
 
@@ -55,6 +56,7 @@ lane-waiting:
 lane-computing: test-host
 	$(PYTEST) $(THE_REST) tests/e2e/san
 	$(PYTEST) $(QUICK_CSI) tests/e2e/csi
+	$(PYTEST) $(THE_REST) tests/e2e/admin
 
 lint: $(VENV)/dev.done
 	$(VENV)/bin/ruff check .
@@ -68,7 +70,7 @@ test-unit: $(VENV)/dev.done
 test-host: loop-devices build/lab.done
 	$(PYTEST) $(THE_REST) $(addprefix --ignore=tests/,$(LABS))
 
-test-cluster test-csi test-san test-failover test-upgrade: test-%: build/lab.done
+test-admin test-cluster test-csi test-failover test-postgres test-san test-upgrade: test-%: build/lab.done
 	$(PYTEST) tests/e2e/$*
 
 test-backends: build/lab.done

@@ -52,12 +52,15 @@ installer() {
     while :; do
         # kubelet writes each version of a ConfigMap to a new folder, and never changes it.
         version=$(realpath -m "$CONFIG")
-        if install_once "$version"; then
+        if install_once "$version" 2>"$STATUS/output"; then
+            cat "$STATUS/output" >&2
             rm -f "$STATUS/failed"
             polls=$POLLS_BEFORE_REPAIR
         else
+            cat "$STATUS/output" >&2
             say "the install failed; this machine keeps the driver and config that it had"
-            : >"$STATUS/failed"
+            # doctor reads this from the probe's event. The file's passing name would only confuse.
+            tail -n 2 "$STATUS/output" | sed 's|/config/[^/]*/||g; s/^Error: //' >"$STATUS/failed"
             polls=$POLLS_BEFORE_RETRY
         fi
         : >"$STATUS/tried"
@@ -68,10 +71,11 @@ installer() {
 }
 
 ready() {
-    if [ -e "$STATUS/failed" ] || ! folder=$(installed_folder); then
-        echo "the driver or its config could not be installed; see the installer container's log"
+    if [ -e "$STATUS/failed" ]; then
+        echo "the driver or its config could not be installed: $(cat "$STATUS/failed")"
         return 1
     fi
+    folder=$(installed_folder)
     exec "/plugins/$folder/.flexdriver" config check --cluster
 }
 

@@ -18,11 +18,11 @@ class Driver:
     def configure(self, more=""):
         self.config.write_text(f'state_dir = "{self.folder}/state"\nlog_file = "{self.log}"\n{more}')
 
-    def run(self, *arguments):
+    def run(self, *arguments, stdin=subprocess.DEVNULL):
         """As Kubernetes does, read stdout and stderr as one."""
         command = [sys.executable, "-m", "flexdriver", *arguments]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 120}
-        return subprocess.run(command, env=self.env, **options)
+        return subprocess.run(command, env=self.env, stdin=stdin, **options)
 
     def call(self, *arguments):
         result = self.run(*arguments)

@@ -68,6 +68,12 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A pod or its volume stays on a dead node, or a pod has a dead mount.
+        - alert: FlexdriverPodAtRisk
+          expr: flexdriver_pods_at_risk > 0 and on (instance) flexdriver_acting == 1 unless on (instance) flexdriver_failover_paused == 1
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: Some pods would not move if their node died.
         - alert: FlexdriverUnreadableObject
           expr: max by (kind) (flexdriver_unreadable_objects) > 0
           for: 5m

@@ -6,3 +6,9 @@ namespace: flexdriver
 resources:
   - pod-monitor.yaml
   - alerts.yaml
+configMapGenerator:
+  - name: flexdriver-dashboard
+    files: [dashboard.json]
+    options:
+      disableNameSuffixHash: true
+      labels: {grafana_dashboard: "1"}

@@ -5,6 +5,7 @@ OPERATOR_COMMANDS = (
     "config",
     "controller",
     "doctor",
+    "drill",
     "explain",
     "failover",
     "fence",

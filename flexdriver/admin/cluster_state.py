@@ -1,6 +1,7 @@
 """The cluster and its storage at one moment."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TypeVar
 
@@ -9,8 +10,8 @@ import msgspec
 from flexdriver._util.names import UBIQUITY_DRIVER
 from flexdriver.admin.storage import InspectStorage, Storage, StorageReport
 from flexdriver.admin.tasks import run_in_controller
-from flexdriver.config import CSI_SUFFIX
 from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.failover.outlook import Outlook
 from flexdriver.controller.leadership import master_of
 from flexdriver.errors import DriverError
 from flexdriver.findings import Finding
@@ -49,11 +50,12 @@ class ClusterState:
     silence: str = ""
     """Why there is no report."""
     unreadable: list[UnreadableError] = field(default_factory=list)
+    read_at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def is_ours(self, driver: str) -> bool:
         """Say whether a driver is, or is evidently meant to be, one of this installation's."""
         known = self.drivers if self.report else [UBIQUITY_DRIVER]
-        return driver in known or driver.startswith("flexdriver/") or driver.endswith(CSI_SUFFIX)
+        return driver in known or "flexdriver" in driver.lower()
 
     def storage_of(self, driver: str) -> Storage | None:
         """driver is spelled as in a PV or a class."""
@@ -92,7 +94,33 @@ class ClusterState:
         return self._nodes_by_attachment.get(pv.attachment, [])
 
     def is_down(self, node: str) -> bool:
+        """The controller knows 40 s before Kubernetes does, and also that a node which boots is back."""
+        if (verdict := self.verdict(node)) != "unknown":
+            return verdict != "alive"
         return not (node in self.nodes and self.nodes[node].is_ready)
+
+    def verdict(self, node: str) -> str:
+        return self.report.verdicts.get(node, "unknown") if self.report else "unknown"
+
+    @cached_property
+    def outlooks(self) -> dict[str, Outlook]:
+        return {each.pod: each for each in self.report.outlooks} if self.report else {}
+
+    @property
+    def namespace(self) -> str:
+        """The driver's own."""
+        pods = (pod for pods in self.driver_pods.values() for pod in pods)
+        return (
+            self.report.namespace
+            if self.report
+            else next((pod.metadata.namespace for pod in pods), "flexdriver")
+        )
+
+    def is_our_claim(self, claim: PersistentVolumeClaim) -> bool:
+        if pv := self.pv_of(claim):
+            return self.is_ours(pv.driver)
+        storage_class = self.classes.get(claim.class_name)
+        return storage_class is not None and self.is_ours(storage_class.provisioner)
 
     def is_quarantined(self, node: str) -> bool:
         return node in self.nodes and quarantine_of(self.nodes[node]) is not None
@@ -101,14 +129,20 @@ class ClusterState:
         published = self.records[node].status.findings if node in self.records else ()
         return msgspec.convert(published, list[Finding])
 
-    def last_warning(self, subject: Object, prefix: tuple[str, ...] = ("",), mentioning: str = "") -> str:
+    def last_warning(
+        self,
+        subject: Object,
+        prefix: tuple[str, ...] = ("",),
+        mentioning: str = "",
+        since: datetime | None = None,
+    ) -> str:
         """Return the message of a subject's latest warning, among those whose reason begins so."""
         events = [
             event
-            for event in self.warnings
-            if event.involved_object.uid == subject.metadata.uid
-            and event.reason.startswith(prefix)
+            for event in self._warnings_by_uid.get(subject.metadata.uid, ())
+            if event.reason.startswith(prefix)
             and mentioning in event.message
+            and not (since and event.last_timestamp and event.last_timestamp < since)
         ]
         return max(events, key=lambda event: str(event.last_timestamp or "")).message if events else ""
 
@@ -120,6 +154,13 @@ class ClusterState:
             if pod.component:
                 pods.setdefault(pod.component, []).append(pod)
         return pods
+
+    @cached_property
+    def _warnings_by_uid(self) -> dict[str, list[Event]]:
+        events: dict[str, list[Event]] = {}
+        for event in self.warnings:
+            events.setdefault(event.involved_object.uid, []).append(event)
+        return events
 
     @cached_property
     def _pods_by_claim(self) -> dict[str, list[Pod]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from flexdriver.admin import failover, storage, volumes  # noqa: F401 - importing registers their operations
+from flexdriver.admin import claims, drill, failover, storage, volumes  # noqa: F401 - for their operations
 from flexdriver.admin.operation import Operation, OperationContext
 from flexdriver.controller.services import Services
 from flexdriver.errors import InputError

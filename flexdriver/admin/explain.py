@@ -1,17 +1,27 @@
-"""Why a pod, a claim or a PV is stuck."""
+"""Why a pod, a claim or a PV is stuck. explain prints this, and status and doctor ask it of everything.
+
+A remedy that has a command ends with it, ready to be pasted.
+"""
 
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 
-from flexdriver.admin import doctor
+from flexdriver.admin import faults
 from flexdriver.admin.cluster_state import ClusterState, condition
 from flexdriver.admin.storage import BACKEND_REMEDY
-from flexdriver.errors import AbsentError, InputError
-from flexdriver.findings import Finding
+from flexdriver.controller.provisioning.claims import ORIGIN
+from flexdriver.controller.provisioning.grower import OWED
+from flexdriver.errors import AbsentError, DisputedError
+from flexdriver.findings import Finding, Level
 from flexdriver.kube.objects import Object, PersistentVolume, PersistentVolumeClaim, Pod
 
+FAILOVER_STEP = "failover"
+"""Its pod runs, and would not move."""
+_VERDICT_LEAD = timedelta(minutes=1)
+"""How long before Kubernetes the controller may call a node dead."""
+_WAIT = "wait a few seconds"
 _KINDS = {
     "pod": ("pod", "pods", "po"),
     "claim": ("claim", "pvc", "persistentvolumeclaim"),
@@ -22,19 +32,23 @@ _KINDS = {
 class Obstacle(Struct, frozen=True):
     subject: str
     step: str
-    """provision, bind, schedule, attach, mount, run, grow or delete."""
+    """provision, bind, schedule, attach, mount, run, grow, delete or failover."""
     since: datetime | None
     cause: str
     remedy: str
+    level: Level = "error"
 
 
 class _Cause(Struct, frozen=True):
     text: str
     remedy: str
+    level: Level = "error"
 
     def at(self, step: str, subject: Object, since: datetime | None = None) -> Obstacle:
         meta = subject.metadata
-        return Obstacle(title(subject), step, since or meta.creation_timestamp, self.text, self.remedy)
+        return Obstacle(
+            title(subject), step, since or meta.creation_timestamp, self.text, self.remedy, self.level
+        )
 
 
 def title(subject: Object) -> str:
@@ -43,16 +57,16 @@ def title(subject: Object) -> str:
 
 
 def look_up(cluster: ClusterState, reference: str, namespace: str) -> Object:
-    """reference is NAME or KIND/NAME. A bare name means a pod, else a claim, else a PV."""
+    """reference is NAME, KIND/NAME or NAMESPACE/NAME. A name alone means a pod, else a claim, else a PV."""
     kind, _, name = reference.rpartition("/")
+    if kind and not any(kind.lower() in spellings for spellings in _KINDS.values()):
+        kind, namespace = "", kind
     found: dict[str, Object | None] = {
         "pod": cluster.pods.get(f"{namespace}/{name}"),
         "claim": cluster.claims.get(f"{namespace}/{name}"),
         "pv": cluster.pvs.get(name),
     }
     kinds = [each for each, spellings in _KINDS.items() if not kind or kind.lower() in spellings]
-    if not kinds:
-        raise InputError(f"{kind!r} is not pod, pvc or pv; give a namespace with --namespace")
     for each in kinds:
         if subject := found[each]:
             return subject
@@ -95,37 +109,45 @@ def _of_pod(cluster: ClusterState, pod: Pod, only: str = "") -> Iterator[Obstacl
     if not pod.spec.node_name:
         yield _unscheduled(cluster, scheduled.message if scheduled else "").at("schedule", pod, since)
         return
-    for pv in bound:
-        if cluster.is_ours(pv.driver) and (obstacle := _of_use(cluster, pod, pv, since)):
-            yield obstacle
+    ours = (pv for pv in bound if cluster.is_ours(pv.driver))
+    stuck = list(dict.fromkeys(filter(None, (_of_use(cluster, pod, pv, since) for pv in ours))))
+    yield from stuck
+    if not stuck and (outlook := cluster.outlooks.get(pod.key)) and outlook.is_at_risk:
+        cause = _Cause(f"would not fail over: {outlook.why}", outlook.remedy, "warning")
+        yield cause.at(FAILOVER_STEP, pod)
 
 
 def _unscheduled(cluster: ClusterState, message: str) -> _Cause:
     quarantined = [node for node in cluster.nodes if cluster.is_quarantined(node)]
     if quarantined and "taint" in message:
-        finding = doctor.quarantine(cluster, quarantined[0])
+        finding = faults.quarantine(cluster, quarantined[0])
         return _Cause(f"{quarantined[0]} {finding.message}; the scheduler says: {message}", finding.remedy)
-    return _Cause(message or "the scheduler has not placed it", "kubectl get nodes; kubectl describe the pod")
+    if not message:
+        return _Cause("the scheduler has not placed it", _WAIT, "warning")
+    return _Cause(message, "make room on a node, or change what the pod asks for")
 
 
 def _of_use(cluster: ClusterState, pod: Pod, pv: PersistentVolume, since: datetime | None) -> Obstacle | None:
     """Follow one volume to the pod, step by step."""
     node, started = pod.spec.node_name, pod.status.phase == "Running"
     if cluster.is_down(node):
-        return _dead_node(cluster, node, f"its node {node} is down", pod).at(
-            "run", pod, _down_since(cluster, node)
-        )
+        since = _down_since(cluster, node) or cluster.read_at
+        return _dead_node(cluster, node, f"its node {node} is down", pod).at("run", pod, since)
     if cause := _volume_fault(cluster, pv):
         return cause.at("run" if started else "attach", pod, since)
     holders = _holders(cluster, pv)
     if started:
         if holders is None or node in holders:
-            return None
+            own = (each for each in cluster.agent_findings(node) if each.subject == f"volume {pv.handle}")
+            return next((_from_finding(each).at("run", pod, since) for each in own), None)
+        if _is_mounted(cluster, node, pv):  # Rule 11: it may be the storage's list that is wrong.
+            text, remedy = str(DisputedError(node, [pv.volume])).split("; ")
+            return _Cause(text, remedy).at("run", pod, since)
         remedy = f"kubectl delete pod -n {pod.metadata.namespace} {pod.name}"
         return _Cause(f"{pv.volume} was unmapped from {node} under the pod", remedy).at("run", pod, since)
     others = [each for each in (cluster.attached_to(pv) if holders is None else holders) if each != node]
     if others:
-        return _held_elsewhere(cluster, pv, others[0]).at("attach", pod, since)
+        return _held_elsewhere(cluster, pod, pv, others[0]).at("attach", pod, since)
     if node not in cluster.attached_to(pv):
         return _not_attached(cluster, pod, pv).at("attach", pod, since)
     if cause := _not_mounted(cluster, pod, pv):
@@ -136,7 +158,7 @@ def _of_use(cluster: ClusterState, pod: Pod, pv: PersistentVolume, since: dateti
 def _volume_fault(cluster: ClusterState, pv: PersistentVolume) -> _Cause | None:
     if not cluster.is_ours(pv.driver):
         return None
-    if fault := next(doctor.pv_faults(cluster, pv), None):
+    if fault := next(faults.pv_faults(cluster, pv), None):
         return _Cause(f"the {fault.subject} {fault.message}", fault.remedy)
     storage = cluster.storage_of(pv.driver)
     return _Cause(storage.error, BACKEND_REMEDY) if storage and storage.error else None
@@ -146,52 +168,90 @@ def _holders(cluster: ClusterState, pv: PersistentVolume) -> list[str] | None:
     return storage.volumes[pv.volume].holders if (storage := cluster.storage_of(pv.driver)) else None
 
 
-def _held_elsewhere(cluster: ClusterState, pv: PersistentVolume, holder: str) -> _Cause:
+def _held_elsewhere(cluster: ClusterState, new: Pod, pv: PersistentVolume, holder: str) -> _Cause:
     old = next((pod for pod in cluster.users(cluster.claim_of(pv)) if pod.spec.node_name == holder), None)
     if holder not in cluster.nodes and holder not in cluster.records:
         remedy = "stop whatever uses it there, and unmap it on the storage"
         return _Cause(f"{pv.volume} is mapped to {holder}, which is not a node of this cluster", remedy)
     if cluster.is_down(holder):
         return _dead_node(cluster, holder, f"{pv.volume} is held by {holder}, which is down", old)
-    if old:
-        remedy = f"kubectl delete pod -n {old.metadata.namespace} {old.name}, or run both pods on one node"
-        return _Cause(f"{pv.volume} is in use by the pod {old.name} on {holder}; it serves one node", remedy)
-    return _Cause(f"{pv.volume} has not been detached from {holder} yet", _logs("controller"))
+    if old and not old.metadata.deletion_timestamp:
+        text = f"{pv.volume} is in use by the pod {old.name} on {holder}; it serves one node"
+        return _Cause(text, _do_without(new, old))
+    return _Cause(
+        f"{pv.volume} has not been detached from {holder} yet",
+        f"{_WAIT}; {_logs(cluster, 'controller')}",
+        "warning",
+    )
+
+
+def _do_without(second: Pod, first: Pod) -> str:
+    """The second pod is the mistake. The first is healthy, and nothing here may delete it."""
+    where, deployment = f"-n {second.metadata.namespace}", _deployment_of(second)
+    if deployment and second.owner == first.owner:
+        return f"one claim serves one replica: kubectl scale deployment {where} {deployment} --replicas=1"
+    if deployment and deployment == _deployment_of(first):
+        patch = """'{"spec":{"strategy":{"type":"Recreate","rollingUpdate":null}}}'"""
+        command = f"kubectl patch deployment {where} {deployment} -p {patch}"
+        return f"a rolling update needs both at once; let it replace the old pod: {command}"
+    if second.owner:
+        owner = f"Deployment {deployment}" if deployment else f"{second.owner.kind} {second.owner.name}"
+        return f"give the {owner} a claim of its own"
+    command = f"kubectl delete pod {where} {second.name}"
+    return f"give it a claim of its own, or run it on {first.spec.node_name}; to take it back: {command}"
+
+
+def _deployment_of(pod: Pod) -> str:
+    suffix = f"-{pod.metadata.labels.get('pod-template-hash')}"
+    return pod.owner.name.removesuffix(suffix) if pod.owner and pod.owner.name.endswith(suffix) else ""
 
 
 def _dead_node(cluster: ClusterState, node: str, text: str, pod: Pod | None) -> _Cause:
+    """pod is the one on that node."""
+    outlook, verdict = cluster.outlooks.get(pod.key) if pod else None, cluster.verdict(node)
+    if verdict == "overdue":
+        text += ": its kubelet is silent, and its pods may still run"
+        fence = f"; or, to move its pods: flexdriver fence {node}" if not outlook or outlook.moves else ""
+        return _Cause(text, f"start kubelet on {node}{fence}")
+    if outlook and not outlook.moves:
+        return _Cause(f"{text}; {outlook.pod} stays there: {outlook.why}", outlook.remedy)
+    since = _down_since(cluster, node)
     subjects = [each for each in (pod, cluster.nodes.get(node)) if each]
-    said = (cluster.last_warning(each, prefix=("Failover", "Fence")) for each in subjects)
-    if why := next(filter(None, said), ""):
-        text += f"; failover says: {why}"
-    return _Cause(text, f"flexdriver fence {node}")
+    said = (
+        cluster.last_warning(each, ("Failover", "Fence"), since=since and since - _VERDICT_LEAD)
+        for each in subjects
+    )
+    why = next(filter(None, said), "")
+    if outlook and verdict == "dead":
+        remedy = "mend that; the move then goes on by itself" if why else f"{_WAIT}: it is being moved"
+    else:
+        remedy = f"flexdriver fence {node}"
+    return _Cause(f"{text}; failover says: {why}" if why else text, remedy)
 
 
 def _not_attached(cluster: ClusterState, pod: Pod, pv: PersistentVolume) -> _Cause:
     node = pod.spec.node_name
-    for finding in (*doctor.master_faults(cluster), *doctor.node_faults(cluster, node)):
+    for finding in (*faults.master_faults(cluster), *faults.node_faults(cluster, node)):
         if finding.level == "error":
             return _from_finding(finding)
     if message := cluster.last_warning(pod, prefix=("FailedAttachVolume",), mentioning=pv.name):
-        return _Cause(message, f"do as the message says; {_logs('controller')}")
-    return _Cause(
-        f"Kubernetes has not attached {pv.name} to {node} yet", "wait a few seconds; flexdriver doctor"
-    )
+        return _Cause(message, f"do as the message says; {_logs(cluster, 'controller')}")
+    return _Cause(f"Kubernetes has not attached {pv.name} to {node} yet", _WAIT, "warning")
 
 
 def _not_mounted(cluster: ClusterState, pod: Pod, pv: PersistentVolume) -> _Cause | None:
     node = pod.spec.node_name
     staged = _is_mounted(cluster, node, pv)
     # Once it is staged, only a failure to show it in the pod's folder can still hold.
-    about = f'{"SetUp failed for " if staged else ""}volume "{pv.name}"'
-    if message := cluster.last_warning(pod, prefix=("FailedMount",), mentioning=about):
-        return _Cause(message, f"do as the message says; {_logs('node')}")
+    about = f'{"SetUp failed for " if staged and pv.spec.volume_mode != "Block" else ""}volume "{pv.name}"'
+    if message := cluster.last_warning(pod, ("FailedMount", "FailedMapVolume"), about):
+        return _Cause(message, f"do as the message says; {_logs(cluster, 'node')}")
     if staged:
         return None
-    for finding in doctor.node_faults(cluster, node):
+    for finding in faults.node_faults(cluster, node):
         if finding.level == "error":
             return _from_finding(finding)
-    return _Cause(f"kubelet on {node} has not mounted {pv.name} yet", "wait a few seconds; flexdriver doctor")
+    return _Cause(f"kubelet on {node} has not mounted {pv.name} yet", _WAIT, "warning")
 
 
 def _is_mounted(cluster: ClusterState, node: str, pv: PersistentVolume) -> bool:
@@ -203,59 +263,71 @@ def _is_mounted(cluster: ClusterState, node: str, pv: PersistentVolume) -> bool:
 
 def _of_claim(cluster: ClusterState, claim: PersistentVolumeClaim) -> Iterator[Obstacle]:
     if claim.status.phase == "Bound":
-        failure = cluster.last_warning(claim, prefix=("VolumeResizeFailed", "FileSystemResizeFailed"))
-        if failure and claim.status.conditions:
-            since = claim.status.conditions[0].last_transition_time
-            yield _Cause(failure, f"do as the message says; {_logs('controller')}").at("grow", claim, since)
+        yield from _of_growth(cluster, claim)
         return
     name, wanted = claim.class_name, claim.spec.volume_name
     storage_class = cluster.classes.get(name)
     if claim.status.phase == "Lost":
         remedy = f"if `flexdriver migrate` was interrupted, run it again; else make the PV {wanted} anew"
         yield _Cause(f"its PV {wanted} has gone, or belongs to another claim", remedy).at("bind", claim)
+    elif (origin := claim.metadata.annotations.get(ORIGIN)) and wanted not in cluster.pvs:
+        cause = _Cause(f"the command that gives it {origin} has not ended", "wait for it, or run it again")
+        yield cause.at("provision", claim)
     elif wanted or not name:
         lacking = f"the PV {wanted} does not exist or is taken" if wanted else "no PV fits it"
         why = cluster.last_warning(claim) or lacking
-        yield _Cause(why, "kubectl get pv; create one that fits, or name a StorageClass").at("bind", claim)
+        yield _Cause(why, "make the claim anew with a StorageClass, or make a PV that fits").at("bind", claim)
     elif storage_class is None:
-        yield _Cause(f"the StorageClass {name} does not exist", "kubectl get storageclass").at(
-            "provision", claim
-        )
+        remedy = "make that class, or the claim anew with another: kubectl get storageclass"
+        yield _Cause(f"the StorageClass {name} does not exist", remedy).at("provision", claim)
     elif cluster.report is None:
-        yield _from_finding(next(doctor.master_faults(cluster))).at("provision", claim)
-    elif fault := next(doctor.class_faults(cluster, storage_class), None):
+        yield _from_finding(next(faults.master_faults(cluster))).at("provision", claim)
+    elif fault := next(faults.class_faults(cluster, storage_class), None):
         yield _from_finding(fault).at("provision", claim)
     elif failure := cluster.last_warning(claim, prefix=("ProvisioningFailed",)):
         remedy = "do as the message says; a claim or a class is corrected by making it anew"
         yield _Cause(failure, remedy).at("provision", claim)
     elif storage_class.volume_binding_mode == "Immediate":
-        yield _Cause(f"{storage_class.provisioner} has not made it yet", _logs("controller")).at(
-            "provision", claim
-        )
+        remedy = f"{_WAIT}; {_logs(cluster, 'controller')}"
+        if not cluster.is_ours(storage_class.provisioner):
+            remedy = f"that is no driver of flexdriver's; if one was meant, {faults.served_drivers(cluster)}"
+        cause = _Cause(f"{storage_class.provisioner} has not made it yet", remedy, "warning")
+        yield cause.at("provision", claim)
+
+
+def _of_growth(cluster: ClusterState, claim: PersistentVolumeClaim) -> Iterator[Obstacle]:
+    if owed := condition(claim.status.conditions, OWED):
+        remedy = "mend that, or lower the claim's request; its pods run at the size that there is"
+        yield _Cause(owed.message, remedy, "warning").at("grow", claim, owed.last_transition_time)
+    elif claim.status.conditions:
+        since = claim.status.conditions[0].last_transition_time
+        reasons = ("VolumeResizeFailed", "FileSystemResizeFailed")
+        said = (cluster.last_warning(each, reasons, since=since) for each in (claim, *cluster.users(claim)))
+        if failure := next(filter(None, said), ""):
+            remedy = f"do as the message says; {_logs(cluster, 'node')}"
+            yield _Cause(failure, remedy).at("grow", claim, since)
 
 
 def _of_unclaimed(cluster: ClusterState, pv: PersistentVolume) -> Iterator[Obstacle]:
-    deleting = pv.spec.persistent_volume_reclaim_policy == "Delete" and pv.status.phase in (
-        "Released",
-        "Failed",
-    )
+    is_released = pv.status.phase in ("Released", "Failed")
+    deleting = is_released and pv.spec.persistent_volume_reclaim_policy == "Delete"
     if deleting and (
         failure := cluster.last_warning(pv, prefix=("VolumeFailedDelete",)) or pv.status.message
     ):
         remedy = f"do as the message says, or keep the volume: set the policy of the PV {pv.name} to Retain"
-        yield _Cause(failure, remedy).at("delete", pv, pv.metadata.deletion_timestamp)
+        yield _Cause(failure, remedy, "warning").at("delete", pv, pv.metadata.deletion_timestamp)
     elif not deleting and (cause := _volume_fault(cluster, pv)):
         yield cause.at("attach", pv)
 
 
 def _down_since(cluster: ClusterState, node: str) -> datetime | None:
     ready = condition(cluster.nodes[node].status.conditions, "Ready") if node in cluster.nodes else None
-    return ready.last_transition_time if ready else None
+    return ready.last_transition_time if ready and ready.status != "True" else None
 
 
 def _from_finding(finding: Finding) -> _Cause:
-    return _Cause(f"{finding.subject}: {finding.message}", finding.remedy)
+    return _Cause(f"{finding.subject}: {finding.message}", finding.remedy, finding.level)
 
 
-def _logs(component: str) -> str:
-    return f"kubectl logs -n flexdriver -l app.kubernetes.io/component={component}"
+def _logs(cluster: ClusterState, component: str) -> str:
+    return f"for more: kubectl logs -n {cluster.namespace} -l app.kubernetes.io/component={component}"

@@ -11,6 +11,7 @@ from flexdriver.controller.failover import edits
 from flexdriver.controller.failover.failover import Failover
 from flexdriver.controller.failover.keys import CONFIRMED_OFF, REJOINING, is_deleted, opted_out, quarantine_of
 from flexdriver.controller.failover.mover import Order
+from flexdriver.controller.failover.outlook import Outlook, outlooks
 from flexdriver.controller.failover.plan import Plan, plan_moves
 from flexdriver.controller.failover.verdict import Veto, vetoes
 from flexdriver.controller.failover.view import NodeView
@@ -171,6 +172,13 @@ class Lift(Operation[bool], frozen=True):
         return lifted
 
 
+class ListOutlooks(Operation[list[Outlook]], frozen=True):
+    NAME = "failover-outlook"
+
+    def run(self, context: OperationContext) -> list[Outlook]:
+        return outlooks(context.services.failover.monitor, context.services.drift.unreadable)
+
+
 class CheckFailover(Operation[list[Finding]], frozen=True):
     """Could a dead node's volumes move right now?"""
 
@@ -205,11 +213,9 @@ class CheckFailover(Operation[list[Finding]], frozen=True):
             findings += [Finding("error", f"node {name}", f"cannot move {why}") for why in trouble.failures]
             findings += [Finding("error", f"node {name}", why) for why in trouble.blocks]
             if trouble.quarantine:
-                message, remedy = (
-                    f"still in quarantine: {trouble.quarantine}",
-                    f"or `flexdriver failover lift {name}`",
-                )
-                findings.append(Finding("warning", f"node {name}", message, f"mend that, {remedy}"))
+                message = f"still in quarantine: {trouble.quarantine}"
+                remedy = f"mend that; or, for pods without our volumes: flexdriver failover lift {name}"
+                findings.append(Finding("warning", f"node {name}", message, remedy))
         settings = failover.settings
         if unknown := sorted(settings.fence_agents.keys() - {node.name for node in nodes}):
             findings.append(

@@ -15,8 +15,8 @@ from flexdriver.errors import DriverError
 from flexdriver.findings import Finding, Level
 from flexdriver.node import identity
 from flexdriver.node.latest import read_locator
-from flexdriver.node.linux import multipath
-from flexdriver.node.state import state_files
+from flexdriver.node.linux import mountinfo, mounts, multipath
+from flexdriver.node.state import readable_states, state_files
 from flexdriver.node.transports.iscsi import INITIATOR_FILE
 from flexdriver.notes import read_note
 
@@ -32,7 +32,7 @@ _CLASSES = {"alpha": "A-Za-z", "lower": "a-z", "digit": "0-9", "alnum": "A-Za-z0
 
 def machine_findings(config: Config) -> list[Finding]:
     findings = [*_missing(_TOOLS, "error"), *_missing(_XFS_TOOLS, "warning")]
-    findings += state_findings(config.state_dir)
+    findings += [*state_findings(config.state_dir), *_failed_mounts(config.state_dir)]
     if any(uses_san(backend.type) for backend in config.all_backends()):
         findings += _san_findings()
     return findings
@@ -116,6 +116,18 @@ def state_findings(state_dir: Path) -> Iterator[Finding]:
         except DriverError as error:
             message, _, remedy = str(error).rpartition("; ")
             yield Finding("error", "state_dir", message, remedy)
+
+
+def _failed_mounts(state_dir: Path) -> Iterator[Finding]:
+    """A file system shuts itself down when its writes fail, and its pod may run on."""
+    staged = {
+        state.staging: state.pv for _, state in readable_states(state_dir) if state.phase == "connected"
+    }
+    for mount in mountinfo.read() if staged else ():
+        if mount.path in staged and mounts.has_failed(mount):
+            message = "its file system has shut down after I/O errors"
+            remedy = f"{mounts.MAKE_ROOM}; then delete the pods that use it"
+            yield Finding("error", f"volume {staged[mount.path]}", message, remedy)
 
 
 def _readers(state_dir: Path) -> Iterator[Callable[[], object]]:

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from flexdriver._util.deadline import attempts
 from flexdriver._util.names import digest
+from flexdriver.admin.claims import parse_claim
 from flexdriver.admin.cluster_state import ClusterState
 from flexdriver.config import FrontEndName
 from flexdriver.controller.failover.view import is_unfinished
@@ -73,6 +74,14 @@ class Migration:
         cluster = self._cluster
         ours = (pv for pv in cluster.pvs.values() if pv.driver in cluster.drivers)
         return sorted({*self._begun, *(pv.name for pv in ours if front_end_of(pv.driver) != self._target)})
+
+    def pv_named(self, reference: str, namespace: str) -> str:
+        if "/" not in (name := reference.removeprefix("pv/")):
+            return name
+        claim = self._cluster.claims.get(key := "/".join(parse_claim(reference, namespace)))
+        if not (claim and claim.spec.volume_name):
+            raise AbsentError(f"there is no bound claim {key}")
+        return claim.spec.volume_name
 
     def run(self, names: list[str], dry_run: bool) -> Iterator[Outcome]:
         """One that is refused holds up no other."""

@@ -1,22 +1,27 @@
 """An operator's command as a value. It runs in this process, or in a cluster's acting controller."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from msgspec import Struct
 
 from flexdriver._util import logs
+from flexdriver._util.names import check_name
 from flexdriver.admin.standalone import Standalone
 from flexdriver.backends import open_backend
 from flexdriver.config import Config, load_config
 from flexdriver.control.attacher import Attacher
-from flexdriver.errors import RefusedError
+from flexdriver.controller.provisioning import identity
+from flexdriver.controller.provisioning.claims import are_bound
+from flexdriver.errors import AbsentError, InputError, RefusedError
 
 if TYPE_CHECKING:
     from flexdriver.controller.services import Services
 
 R = TypeVar("R")
+
+_CLAIM_KINDS = ("pvc", "persistentvolumeclaim")
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,43 @@ class OperationContext:
 
     @property
     def attacher(self) -> Attacher:
-        return self.attachers[self.config.backend(self.backend).driver]
+        return self.attachers[self.driver]
 
     @property
     def chosen(self) -> dict[str, Attacher]:
         """The one that --backend names, or else all."""
-        return {self.config.backend(self.backend).driver: self.attacher} if self.backend else self.attachers
+        return {self.driver: self.attacher} if self.backend else self.attachers
+
+    def locate(self, reference: str, namespace: str) -> tuple["OperationContext", str]:
+        """Return the context of a volume's backend, and the volume's name.
+
+        reference is that name, NAMESPACE/CLAIM or pvc/CLAIM. A bare name that no volume has means a claim.
+        """
+        prefix, slash, name = reference.partition("/")
+        if not (slash and prefix.strip(".")):
+            key = f"{namespace}/{check_name(reference, 'volume')}"
+            if not (self.controller and self.controller.runtime.cache.claims.get(key)) or self._has(
+                reference
+            ):
+                return self, reference
+        else:
+            key = f"{namespace or 'default'}/{name}" if prefix in _CLAIM_KINDS else reference
+        cache = self.services.runtime.cache
+        claim, pv = cache.claims.get(key), cache.pv_of(key)
+        if claim is None:
+            raise AbsentError(f"there is no claim {key}")
+        if not (pv and are_bound(claim, pv)):
+            raise RefusedError(f"the claim {key} has no volume yet; see `flexdriver explain {key}`")
+        if (attacher := self.chosen.get(cache.drivers.of(pv.driver))) is None:
+            raise InputError(f"the claim {key} is not of {self.backend or 'flexdriver'}: its PV is {pv.name}")
+        return replace(self, backend=attacher.ports.backend), pv.volume
+
+    def _has(self, volume: str) -> bool:
+        return any(identity.find(attacher, volume) for attacher in self.chosen.values())
+
+    @property
+    def driver(self) -> str:
+        return self.config.backend(self.backend).driver
 
     @property
     def services(self) -> "Services":

@@ -1,13 +1,16 @@
-"""Every volume, as Kubernetes and the storage each see it."""
+"""Every volume as Kubernetes and the storage each see it, and every claim or class that cannot get one."""
 
 from msgspec import Struct
 
 from flexdriver.admin.cluster_state import ClusterState
-from flexdriver.kube.objects import PersistentVolume
+from flexdriver.admin.explain import FAILOVER_STEP, obstacles
+from flexdriver.admin.faults import class_faults
+from flexdriver.kube.objects import Object, PersistentVolume
 
 
 class StatusRow(Struct, frozen=True):
     volume: str
+    """Empty in the row of a claim or a class."""
     driver: str
     pv: str | None
     claim: str | None
@@ -17,6 +20,8 @@ class StatusRow(Struct, frozen=True):
     holders: list[str] | None
     """According to the storage; None if it did not answer."""
     problem: str | None
+    failover: str | None = None
+    """What its pods would do if their node died: "moves", "stays" or "opted out"."""
 
 
 def status_rows(cluster: ClusterState) -> list[StatusRow]:
@@ -28,16 +33,41 @@ def status_rows(cluster: ClusterState) -> list[StatusRow]:
             for volume in storage.volumes.values()
             if (driver, volume.name) not in known
         ]
+    for claim in cluster.claims.values():
+        waits = cluster.is_our_claim(claim) and not cluster.pv_of(claim)
+        if waits and (problem := _first_obstacle(cluster, claim)):
+            pods = [pod.name for pod in cluster.users(claim)]
+            driver = cluster.classes[claim.class_name].provisioner
+            rows.append(StatusRow("", driver, None, claim.key, pods, [], [], problem))
+    for each in cluster.classes.values():
+        rows += [
+            StatusRow("", each.provisioner, None, None, [], [], [], f"{fault.subject}: {fault.message}")
+            for fault in class_faults(cluster, each)
+        ]
     return sorted(rows, key=lambda row: (row.driver, row.volume))
 
 
 def _of_pv(cluster: ClusterState, pv: PersistentVolume) -> StatusRow:
     claim, nodes = cluster.claim_of(pv), cluster.attached_to(pv)
     holders, problem = _on_storage(cluster, pv, nodes)
-    pods = [pod.name for pod in cluster.users(claim)]
+    users = cluster.users(claim)
+    outlooks = [cluster.outlooks[pod.key] for pod in users if pod.key in cluster.outlooks]
     return StatusRow(
-        pv.volume, pv.driver, pv.name, claim.key if claim else None, pods, nodes, holders, problem
+        volume=pv.volume,
+        driver=pv.driver,
+        pv=pv.name,
+        claim=claim.key if claim else None,
+        pods=[pod.name for pod in users],
+        nodes=nodes,
+        holders=holders,
+        problem=problem or _first_obstacle(cluster, pv),
+        failover=min(outlooks, key=lambda each: (each.moves, each.opted_out)).verdict if outlooks else None,
     )
+
+
+def _first_obstacle(cluster: ClusterState, subject: Object) -> str | None:
+    stuck = (each for each in obstacles(cluster, subject) if each.step != FAILOVER_STEP)
+    return next((f"{each.subject}: {each.cause}" for each in stuck), None)
 
 
 def _on_storage(

@@ -1,4 +1,4 @@
-"""What only the controller can see: the storage."""
+"""What only the controller can see: the storage, and its own verdicts."""
 
 from collections.abc import Iterator
 
@@ -10,8 +10,14 @@ from flexdriver.admin.operation import Operation, OperationContext
 from flexdriver.admin.volumes import VolumeRow, list_volumes
 from flexdriver.config import BackendConfig, ClusterConfig
 from flexdriver.control.attacher import Attacher
-from flexdriver.errors import DriverError, describe
+from flexdriver.controller.failover.outlook import Outlook, outlooks
+from flexdriver.controller.provisioning import claims
+from flexdriver.controller.runtime import Runtime
+from flexdriver.controller.services import Services
+from flexdriver.errors import DriverError, InputError, describe
 from flexdriver.findings import Finding
+from flexdriver.model import MountSpec, mkfs_options_in
+from flexdriver.node.fs.options import check_options
 
 BACKEND_REMEDY = "mend the backend's settings or credentials; new credentials need no restart"
 
@@ -25,6 +31,7 @@ class Storage(Struct, frozen=True):
     findings: list[Finding] = []
     csi_driver: str = ""
     lacks: list[str] = []
+    can_fence: bool = True
 
 
 class StorageReport(Struct, frozen=True):
@@ -34,6 +41,10 @@ class StorageReport(Struct, frozen=True):
     """The controller's own: what it has refused or stopped."""
     front_ends: tuple[str, ...] = ("flexvolume",)
     namespace: str = "flexdriver"
+    verdicts: dict[str, str] = {}
+    """By node."""
+    outlooks: list[Outlook] = []
+    class_errors: dict[str, str] = {}
 
 
 class InspectStorage(Operation[StorageReport], frozen=True):
@@ -48,12 +59,25 @@ class InspectStorage(Operation[StorageReport], frozen=True):
             each.driver: self._inspect(each, context.attachers[each.driver])
             for each in context.config.all_backends()
         }
-        findings = list(_own_findings(context))
-        return StorageReport(__version__, drivers, findings, cluster.front_ends, cluster.namespace)
+        report = StorageReport(__version__, drivers, [], cluster.front_ends, cluster.namespace)
+        if (services := context.controller) is None:
+            return report
+        monitor, errors = services.failover.monitor, {driver: each.error for driver, each in drivers.items()}
+        return replace(
+            report,
+            findings=list(_own_findings(services)),
+            verdicts={node.name: monitor.state(node.name) for node in services.runtime.cache.nodes.values()},
+            outlooks=outlooks(monitor, errors),
+            class_errors=dict(_class_errors(services.runtime)),
+        )
 
     def _inspect(self, backend: BackendConfig, attacher: Attacher) -> Storage:
         known = Storage(
-            backend.name, backend.type, csi_driver=backend.csi_driver, lacks=sorted(attacher.backend.lacks)
+            backend.name,
+            backend.type,
+            csi_driver=backend.csi_driver,
+            lacks=sorted(attacher.backend.lacks),
+            can_fence=attacher.backend.can_fence,
         )
         try:
             findings = attacher.backend.check() if self.check else []
@@ -63,12 +87,24 @@ class InspectStorage(Operation[StorageReport], frozen=True):
         return replace(known, volumes=volumes, findings=findings)
 
 
-def _own_findings(context: OperationContext) -> Iterator[Finding]:
-    if context.controller is None:
-        return
-    runtime = context.controller.runtime
+def _class_errors(runtime: Runtime) -> Iterator[tuple[str, str]]:
+    for each in runtime.cache.classes.values():
+        if attacher := runtime.attachers.get(runtime.cache.drivers.of(each.provisioner)):
+            try:
+                order = claims.order_from(each.parameters, 0)
+                claims.check_parameters(order, attacher.backend)
+                flags = ",".join([*order.mount_options, *each.mount_options])
+                check_options(
+                    MountSpec("", "", order.fs_type, False, flags, mkfs_options_in(each.parameters))
+                )
+            except InputError as error:
+                yield each.name, str(error)
+
+
+def _own_findings(services: Services) -> Iterator[Finding]:
+    runtime = services.runtime
     yield from runtime.config_findings
-    yield from context.controller.drift.findings()
+    yield from services.drift.findings()
     for record in runtime.cache.volume_records.values():
         try:
             note = record.note

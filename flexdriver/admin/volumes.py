@@ -1,12 +1,14 @@
 """volume and snapshot"""
 
-from msgspec import Struct
+from datetime import datetime
 
-from flexdriver._util.names import check_name
+from msgspec import Struct
+from msgspec.structs import asdict
+
 from flexdriver.admin.operation import Operation, OperationContext
 from flexdriver.backends.base import NewVolume, Snapshot, Volume
 from flexdriver.control.attacher import Attacher
-from flexdriver.control.volumes import Volumes
+from flexdriver.control.volumes import SnapshotFacts, Volumes
 from flexdriver.controller.provisioning import identity
 from flexdriver.errors import InputError, RefusedError
 from flexdriver.units import GIB, MIB, format_size, round_up
@@ -31,10 +33,15 @@ class CreateVolume(Operation[VolumeRow], frozen=True):
     source: str | None = None
     parameters: dict[str, str] = {}
     topology: dict[str, str] = {}
+    namespace: str = ""
 
     def run(self, context: OperationContext) -> VolumeRow:
+        reference = self.source
+        if reference and "/" in reference and not reference.startswith(("volume/", "snapshot/")):
+            context, name = context.locate(reference, self.namespace)
+            reference = f"volume/{name}"
         volumes = Volumes(context.attacher)
-        source = volumes.source(self.source) if self.source else None
+        source = volumes.source(reference) if reference else None
         size = self.size or (source.size if source else None)
         if size is None:
             raise InputError("give --size, or --from to copy a volume or a snapshot")
@@ -58,25 +65,29 @@ class ExpandVolume(Operation[VolumeRow], frozen=True):
 
     name: str
     size: int
+    namespace: str = ""
 
     def run(self, context: OperationContext) -> VolumeRow:
-        before = context.attacher.backend.find(check_name(self.name, "volume"))
+        context, name = context.locate(self.name, self.namespace)
+        before = context.attacher.backend.find(name)
         # A repeat asks for less than the storage rounded up to.
         if before.size > round_up(self.size, GIB if before.size % GIB == 0 else MIB):
-            raise RefusedError(f"the volume {self.name} has {format_size(before.size)}, and never shrinks")
-        return _row(context, Volumes(context.attacher).grow(self.name, self.size))
+            raise RefusedError(f"the volume {name} has {format_size(before.size)}, and never shrinks")
+        return _row(context, Volumes(context.attacher).grow(name, self.size))
 
 
 class DeleteVolume(Operation[bool], frozen=True):
     NAME = "volume-delete"
 
     name: str
+    namespace: str = ""
 
     def run(self, context: OperationContext) -> bool:
-        driver = context.config.backend(context.backend).driver
-        if context.controller and (users := context.controller.runtime.cache.pvs_of(driver, self.name)):
-            raise RefusedError(f"the volume {self.name} belongs to the PV {users[0].name}; delete that first")
-        return Volumes(context.attacher).delete(self.name)
+        # A bare name never means a claim here: a repeat must find that the volume has gone.
+        context, name = context.locate(self.name, self.namespace if "/" in self.name else "")
+        if context.controller and (users := context.controller.runtime.cache.pvs_of(context.driver, name)):
+            raise RefusedError(f"the volume {name} belongs to the PV {users[0].name}; delete that first")
+        return Volumes(context.attacher).delete(name)
 
 
 class ListVolumes(Operation[list[VolumeRow]], frozen=True):
@@ -86,24 +97,38 @@ class ListVolumes(Operation[list[VolumeRow]], frozen=True):
         return [row for driver, attacher in context.chosen.items() for row in list_volumes(driver, attacher)]
 
 
-class CreateSnapshot(Operation[Snapshot], frozen=True):
+class SnapshotRow(Snapshot, frozen=True):
+    backend: str = ""
+    time: datetime | None = None
+    claim: str | None = None
+    """Both are unknown for a snapshot that an earlier release took."""
+
+
+class CreateSnapshot(Operation[SnapshotRow], frozen=True):
     NAME = "snapshot-create"
 
     volume: str
     name: str
+    namespace: str = ""
 
-    def run(self, context: OperationContext) -> Snapshot:
-        driver = context.config.backend(context.backend).driver
-        pvs = context.controller.runtime.cache.pvs_of(driver, self.volume) if context.controller else []
-        facts = identity.snapshot_facts(context.attacher, pvs)
-        return Volumes(context.attacher).create_snapshot(self.volume, self.name, facts)
+    def run(self, context: OperationContext) -> SnapshotRow:
+        context, volume = context.locate(self.volume, self.namespace)
+        pvs = context.controller.runtime.cache.pvs_of(context.driver, volume) if context.controller else []
+        volumes = Volumes(context.attacher)
+        snapshot = volumes.create_snapshot(volume, self.name, identity.snapshot_facts(context.attacher, pvs))
+        return _snapshot_row(context.attacher, snapshot, volumes.facts_of(snapshot))
 
 
-class ListSnapshots(Operation[list[Snapshot]], frozen=True):
+class ListSnapshots(Operation[list[SnapshotRow]], frozen=True):
     NAME = "snapshot-list"
 
-    def run(self, context: OperationContext) -> list[Snapshot]:
-        return sorted(context.attacher.backend.snapshots(), key=lambda each: each.name)
+    def run(self, context: OperationContext) -> list[SnapshotRow]:
+        able = [each for each in context.chosen.values() if "snapshot" not in each.backend.lacks]
+        return [
+            _snapshot_row(attacher, *each)
+            for attacher in able or context.chosen.values()
+            for each in Volumes(attacher).snapshots()
+        ]
 
 
 class DeleteSnapshot(Operation[bool], frozen=True):
@@ -113,6 +138,12 @@ class DeleteSnapshot(Operation[bool], frozen=True):
 
     def run(self, context: OperationContext) -> bool:
         return Volumes(context.attacher).delete_snapshot(self.name)
+
+
+def _snapshot_row(attacher: Attacher, snapshot: Snapshot, facts: SnapshotFacts) -> SnapshotRow:
+    return SnapshotRow(
+        **asdict(snapshot), backend=attacher.ports.backend, time=facts.time, claim=facts.claim or None
+    )
 
 
 def list_volumes(driver: str, attacher: Attacher) -> list[VolumeRow]:

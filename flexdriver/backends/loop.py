@@ -8,6 +8,7 @@ NAME.img             a volume
 
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -179,10 +180,17 @@ class LoopBackend(Backend[LoopSettings]):
 
     def check(self) -> list[Finding]:
         self._require_folder()
-        if os.access("/dev/loop-control", os.W_OK):
-            return []
-        remedy = "run as root with the host's /dev, after `modprobe loop`"
-        return [Finding("error", f"backend {self.context.name}", "cannot open /dev/loop-control", remedy)]
+        subject = f"backend {self.context.name}"
+        if not os.access("/dev/loop-control", os.W_OK):
+            remedy = "run as root with the host's /dev, after `modprobe loop`"
+            return [Finding("error", subject, "cannot open /dev/loop-control", remedy)]
+        if self.folder.is_dir() and shutil.disk_usage(self.folder).free < MIB:
+            return [
+                Finding(
+                    "error", subject, f"the pool {self.folder} is full, so writes fail", "make room there"
+                )
+            ]
+        return []
 
     def _holders(self, volume: Volume) -> list[Holder]:
         devices = self._devices(volume)
@@ -300,10 +308,13 @@ def _building(image: Path) -> Iterator[Path]:
 
 def _copy(source: Path, target: Path) -> None:
     """Copy an image as it was at one instant, or fail."""
+    with suppress(tools.ToolError):  # A reflink is made at one instant, however busy the writer is.
+        tools.run("cp", "--reflink=always", "--", source, target, timeout=_COPY_SECONDS)
+        return
     for _ in range(5):
         changed = source.stat().st_mtime_ns
         time.sleep(_CLOCK_TICK)
-        tools.run("cp", "--reflink=auto", "--", source, target, timeout=_COPY_SECONDS)
+        tools.run("cp", "--", source, target, timeout=_COPY_SECONDS)
         if source.stat().st_mtime_ns == changed:
             return
     raise BusyError(

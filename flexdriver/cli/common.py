@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from flexdriver.config import config_path, load_config
+from flexdriver.errors import InputError
 
 if TYPE_CHECKING:
     from flexdriver.admin.operation import Operation
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+namespace_option = click.option(
+    "--namespace", "-n", metavar="NAME", help="Of a claim. By default, the kubeconfig's."
+)
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+topology_option = click.option(
+    "--topology", multiple=True, metavar="LABEL=VALUE", help="A label of the nodes that must reach it."
+)
 
 
 def backend_name() -> str | None:
@@ -27,7 +35,7 @@ def backend_name() -> str | None:
     return name
 
 
-def cluster_api() -> "Api":
+def cluster_api(log_in: bool = True) -> "Api":
     """Connect to the cluster that the flags, the config or the environment name."""
     from flexdriver.kube.api import Api
 
@@ -36,7 +44,8 @@ def cluster_api() -> "Api":
     api = Api(
         given.get("kubeconfig") or (cluster.kubeconfig if cluster else None), context=given.get("context")
     )
-    api.log_in()
+    if log_in:
+        api.log_in()
     return api
 
 
@@ -50,6 +59,23 @@ def on_cluster() -> bool:
     return bool(os.environ.get("KUBECONFIG")) or (
         os.geteuid() != 0 and Path("~/.kube/config").expanduser().exists()
     )
+
+
+def claims_namespace(given: str | None) -> str:
+    return given or (cluster_api(log_in=False).namespace if on_cluster() else "")
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Ask a person first. A script is not asked."""
+    if not yes and sys.stdin.isatty() and not click.confirm(plain(question), err=True):
+        raise InputError("nothing was changed")
+
+
+def pairs(given: tuple[str, ...]) -> dict[str, str]:
+    for text in given:
+        if "=" not in text:
+            raise InputError(f"{text!r} is not of the form KEY=VALUE")
+    return dict(text.split("=", 1) for text in given)
 
 
 def perform(operation: "Operation[R]", doing: str = "Working") -> R:

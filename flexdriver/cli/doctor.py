@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import click
 
 from flexdriver.admin.cluster_state import read_cluster
-from flexdriver.admin.doctor import cluster_findings, storage_findings
+from flexdriver.admin.doctor import cluster_findings
 from flexdriver.admin.failover import CheckFailover
+from flexdriver.admin.faults import storage_findings
 from flexdriver.admin.machine import machine_findings
 from flexdriver.admin.permissions import permission_findings
 from flexdriver.admin.storage import InspectStorage
@@ -85,10 +86,8 @@ def _of_cluster() -> Iterator[Finding]:
         yield from cluster_findings(cluster)
         if cluster.report:
             yield from run_in_controller(api, CheckFailover())
-        controllers = cluster.driver_pods.get("controller")
         storages = cluster.report.drivers.values() if cluster.report and "csi" in cluster.front_ends else ()
-        namespace = controllers[0].metadata.namespace if controllers else "flexdriver"
-        yield from permission_findings(api, namespace, [each.csi_driver for each in storages])
+        yield from permission_findings(api, cluster.namespace, [each.csi_driver for each in storages])
     except DriverError as error:
         yield Finding(
             "error", "cluster", str(error), "to check only this machine: flexdriver doctor --machine"

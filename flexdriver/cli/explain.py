@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import click
 
 from flexdriver.admin.cluster_state import read_cluster
-from flexdriver.admin.explain import Obstacle, look_up, obstacles, title
+from flexdriver.admin.explain import FAILOVER_STEP, Obstacle, look_up, obstacles, title
 from flexdriver.cli.common import cluster_api, json_option, plain, print_json, waiting
 from flexdriver.units import format_duration
 
@@ -17,7 +17,8 @@ from flexdriver.units import format_duration
 def explain(reference: str, namespace: str | None, as_json: bool) -> None:
     """Say why a pod, a claim or a PV is stuck, and what mends it.
 
-    Exits 1 if something is in the way. Write pod/NAME, pvc/NAME or pv/NAME where names repeat.
+    Exits 1 if something is in the way. Write pod/NAME, pvc/NAME or pv/NAME where names repeat, or
+    NAMESPACE/NAME.
 
     \b
     Example:
@@ -36,10 +37,12 @@ def explain(reference: str, namespace: str | None, as_json: bool) -> None:
         click.echo("\n".join(map(_describe, found)))
     else:
         click.echo(f"Nothing is wrong with the volumes of the {title(subject)}.")
-    raise SystemExit(bool(found))
+    raise SystemExit(any(each.step != FAILOVER_STEP for each in found))
 
 
 def _describe(obstacle: Obstacle) -> str:
+    if obstacle.step == FAILOVER_STEP:
+        return f"The {obstacle.subject} runs, but {plain(obstacle.cause)}.\n  Fix: {plain(obstacle.remedy)}"
     since = ""
     if obstacle.since:
         waited = max((datetime.now(UTC) - obstacle.since).total_seconds(), 0)

@@ -1,21 +1,55 @@
 """flexdriver failover"""
 
+from collections.abc import Iterator
+
 import click
 
 from flexdriver.admin.clean_up import clean_up
-from flexdriver.admin.failover import Lift, NodeRow, Pause, Resume, ShowStatus, Status
+from flexdriver.admin.failover import Lift, ListOutlooks, NodeRow, Pause, Resume, ShowStatus, Status
 from flexdriver.cli.common import cluster_api, json_option, perform, plain, print_json, print_table
+from flexdriver.controller.failover.outlook import Outlook
 from flexdriver.units import format_duration, parse_duration
 
 
 @click.group()
 def failover() -> None:
-    """Show, pause and resume automatic failover.
+    """Check, show, pause and resume automatic failover.
 
     \b
     Example:
       flexdriver failover pause --for 2h
     """
+
+
+@failover.command()
+@json_option
+def check(as_json: bool) -> None:
+    """Say of each pod whether it would move if its node died now.
+
+    Exits 1 if one would stay that has not opted out.
+
+    \b
+    Example:
+      flexdriver failover check
+    """
+    rows = perform(ListOutlooks())
+    if as_json:
+        print_json(rows)
+    elif rows:
+        click.echo("\n".join(plain(line) for row in rows for line in _outlook(row)))
+    else:
+        click.echo("No pod on a node has one of flexdriver's volumes.")
+    raise SystemExit(any(row.is_at_risk for row in rows))
+
+
+def _outlook(row: Outlook) -> Iterator[str]:
+    verdict = row.verdict.upper() if row.is_at_risk else row.verdict
+    yield f"{verdict:10}{row.pod} on {row.node}{f': {row.why}' if row.why else ''}"
+    if row.is_at_risk:
+        yield f"{'':10}Fix: {row.remedy}"
+    for each in row.warnings:
+        yield f"{'':10}Warning: {each.message}"
+        yield f"{'':10}Fix: {each.remedy}"
 
 
 @failover.command()

@@ -5,7 +5,7 @@ import sys
 import click
 
 from flexdriver.admin.failover import Fence, FenceReport
-from flexdriver.cli.common import json_option, perform, plain, print_json
+from flexdriver.cli.common import json_option, perform, plain, print_json, yes_option
 from flexdriver.errors import InputError
 
 _STATES = {
@@ -20,7 +20,7 @@ _STATES = {
 @click.command()
 @click.argument("node")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@yes_option
 @click.option(
     "--confirm-off",
     is_flag=True,

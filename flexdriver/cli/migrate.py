@@ -6,12 +6,12 @@ import click
 
 from flexdriver.admin.cluster_state import read_cluster
 from flexdriver.admin.migration import Migration, Outcome
-from flexdriver.cli.common import cluster_api, json_option, plain, print_json, waiting
+from flexdriver.cli.common import cluster_api, json_option, namespace_option, plain, print_json, waiting
 from flexdriver.config import FrontEndName
 
 
 @click.command()
-@click.argument("pvs", metavar="[PV]...", nargs=-1)
+@click.argument("pvs", metavar="[PV|NAMESPACE/CLAIM]...", nargs=-1)
 @click.option(
     "--all", "every", is_flag=True, help="Every PV of the other front end, and any that is half done."
 )
@@ -19,8 +19,11 @@ from flexdriver.config import FrontEndName
     "--to", type=click.Choice(get_args(FrontEndName)), default="csi", show_default=True, help="The front end."
 )
 @click.option("--dry-run", is_flag=True, help="Say what would change, and change nothing.")
+@namespace_option
 @json_option
-def migrate(pvs: tuple[str, ...], every: bool, to: FrontEndName, dry_run: bool, as_json: bool) -> None:
+def migrate(
+    pvs: tuple[str, ...], every: bool, to: FrontEndName, dry_run: bool, namespace: str | None, as_json: bool
+) -> None:
     """Turn FlexVolume PVs into CSI PVs in place, or back.
 
     Each keeps its name, its volume and its claim. One that is in use is refused, and the exit code is then 1.
@@ -36,10 +39,8 @@ def migrate(pvs: tuple[str, ...], every: bool, to: FrontEndName, dry_run: bool, 
     api = cluster_api()
     with waiting("Reading the cluster and the storage"):
         migration = Migration(api, read_cluster(api), to)
-    outcomes = []
-    for outcome in migration.run(
-        [name.removeprefix("pv/") for name in pvs] or migration.everything(), dry_run
-    ):
+    names, outcomes = [migration.pv_named(each, namespace or api.namespace) for each in pvs], []
+    for outcome in migration.run(names or migration.everything(), dry_run):
         outcomes.append(outcome)
         if not as_json:
             click.echo(plain(_describe(outcome, dry_run)))

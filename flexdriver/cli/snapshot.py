@@ -2,34 +2,50 @@
 
 import click
 
-from flexdriver.admin.volumes import CreateSnapshot, DeleteSnapshot, ListSnapshots
-from flexdriver.cli.common import json_option, perform, print_json, print_table
+from flexdriver.admin.claims import MakeOffer
+from flexdriver.admin.volumes import CreateSnapshot, DeleteSnapshot, ListSnapshots, SnapshotRow
+from flexdriver.cli.claims import class_option, end_in_claim, fs_type_option
+from flexdriver.cli.common import (
+    claims_namespace,
+    confirm,
+    json_option,
+    namespace_option,
+    pairs,
+    perform,
+    print_json,
+    print_table,
+    topology_option,
+    yes_option,
+)
 from flexdriver.units import format_size
 
 
 @click.group()
 def snapshot() -> None:
-    """Create, list and delete snapshots.
+    """Create, list, restore and delete snapshots.
 
     \b
     Example:
-      flexdriver snapshot create demo demo-monday
-      flexdriver volume create demo-restored --from demo-monday
+      flexdriver snapshot create shop/orders monday
+      flexdriver snapshot restore monday --to shop/orders-restored
     """
 
 
 @snapshot.command()
 @click.argument("volume")
 @click.argument("name")
+@namespace_option
 @json_option
-def create(volume: str, name: str, as_json: bool) -> None:
+def create(volume: str, name: str, namespace: str | None, as_json: bool) -> None:
     """Take a crash-consistent snapshot of a volume.
+
+    VOLUME is its name, NAMESPACE/CLAIM or pvc/CLAIM.
 
     \b
     Example:
       flexdriver snapshot create demo demo-monday
     """
-    taken = perform(CreateSnapshot(volume, name), f"Taking {name}")
+    taken = perform(CreateSnapshot(volume, name, claims_namespace(namespace)), f"Taking {name}")
     if as_json:
         print_json(taken)
     else:
@@ -49,20 +65,56 @@ def list_snapshots(as_json: bool) -> None:
     if as_json:
         print_json(found)
     else:
-        rows = ([each.name, each.volume or "-", format_size(each.size), each.id] for each in found)
-        print_table(["NAME", "VOLUME", "SIZE", "ID"], rows)
+        print_table(["NAME", "VOLUME", "SIZE", "ID", "TIME", "CLAIM"], map(_cells, found))
+
+
+def _cells(row: SnapshotRow) -> list[str]:
+    time = f"{row.time:%Y-%m-%dT%H:%M:%SZ}" if row.time else "-"
+    return [row.name, row.volume or "-", format_size(row.size), row.id, time, row.claim or "-"]
+
+
+@snapshot.command()
+@click.argument("name", metavar="SNAPSHOT")
+@click.option("--to", required=True, metavar="NAMESPACE/CLAIM", help="The claim to make.")
+@namespace_option
+@class_option
+@fs_type_option
+@topology_option
+@json_option
+def restore(
+    name: str,
+    to: str,
+    namespace: str | None,
+    storage_class: str,
+    fs_type: str | None,
+    topology: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Copy a snapshot into a new claim, with the original's file system and class.
+
+    If this is interrupted, run it again.
+
+    \b
+    Example:
+      flexdriver snapshot restore monday --to shop/data-postgres-0
+    """
+    end_in_claim(
+        MakeOffer(f"snapshot/{name}", storage_class, fs_type or ""), to, namespace, pairs(topology), as_json
+    )
 
 
 @snapshot.command()
 @click.argument("name")
+@yes_option
 @json_option
-def delete(name: str, as_json: bool) -> None:
-    """Delete a snapshot.
+def delete(name: str, yes: bool, as_json: bool) -> None:
+    """Delete a snapshot. On a terminal it asks first.
 
     \b
     Example:
       flexdriver snapshot delete demo-monday
     """
+    confirm(f"Delete the snapshot {name} for good?", yes)
     existed = perform(DeleteSnapshot(name), f"Deleting {name}")
     if as_json:
         print_json({"name": name, "existed": existed})

@@ -31,5 +31,8 @@ def status(as_json: bool) -> None:
 
 def _cells(row: StatusRow) -> list[str]:
     holders = "?" if row.holders is None else ", ".join(row.holders)
-    cells = [row.volume, row.claim, ", ".join(row.pods), ", ".join(row.nodes), holders, row.problem]
+    problem = row.problem
+    if row.failover == "stays" and not problem:
+        problem = "its pod would not fail over; see `flexdriver failover check`"
+    cells = [row.volume, row.claim, ", ".join(row.pods), ", ".join(row.nodes), holders, problem]
     return [cell or "-" for cell in cells]

@@ -2,6 +2,7 @@
 
 import click
 
+from flexdriver.admin.claims import MakeOffer, parse_claim, require_pv_name
 from flexdriver.admin.volumes import (
     AdoptVolume,
     CreateVolume,
@@ -10,14 +11,28 @@ from flexdriver.admin.volumes import (
     ListVolumes,
     VolumeRow,
 )
-from flexdriver.cli.common import json_option, perform, print_json, print_table
-from flexdriver.errors import InputError
+from flexdriver.cli.claims import class_option, end_in_claim, fs_type_option
+from flexdriver.cli.common import (
+    claims_namespace,
+    cluster_api,
+    confirm,
+    json_option,
+    namespace_option,
+    pairs,
+    perform,
+    print_json,
+    print_table,
+    topology_option,
+    yes_option,
+)
 from flexdriver.units import format_size, parse_size
 
 
 @click.group()
 def volume() -> None:
     """Create, list, grow, adopt and delete volumes.
+
+    An existing volume may be given by its claim, as NAMESPACE/CLAIM or pvc/CLAIM.
 
     \b
     Example:
@@ -28,11 +43,10 @@ def volume() -> None:
 @volume.command()
 @click.argument("name")
 @click.option("--size", metavar="SIZE", help="Such as 10Gi. Rounded up to what the storage allows.")
-@click.option("--from", "source", metavar="SOURCE", help="Copy this volume or snapshot.")
+@click.option("--from", "source", metavar="SOURCE", help="Copy this volume, snapshot or NAMESPACE/CLAIM.")
 @click.option("--parameter", "-p", multiple=True, metavar="KEY=VALUE", help="As in a StorageClass.")
-@click.option(
-    "--topology", multiple=True, metavar="LABEL=VALUE", help="A label of the nodes that must reach it."
-)
+@topology_option
+@namespace_option
 @json_option
 def create(
     name: str,
@@ -40,6 +54,7 @@ def create(
     source: str | None,
     parameter: tuple[str, ...],
     topology: tuple[str, ...],
+    namespace: str | None,
     as_json: bool,
 ) -> None:
     """Create a volume, empty or as a copy.
@@ -50,7 +65,9 @@ def create(
       flexdriver volume create demo-copy --from demo
     """
     wanted = None if size is None else parse_size(size)
-    operation = CreateVolume(name, wanted, source, _pairs(parameter), _pairs(topology))
+    operation = CreateVolume(
+        name, wanted, source, pairs(parameter), pairs(topology), claims_namespace(namespace)
+    )
     _show(perform(operation, f"Creating {name}"), as_json)
 
 
@@ -77,55 +94,77 @@ def list_volumes(as_json: bool) -> None:
 @volume.command()
 @click.argument("name")
 @click.option("--size", metavar="SIZE", required=True, help="The new size, such as 20Gi.")
+@namespace_option
 @json_option
-def expand(name: str, size: str, as_json: bool) -> None:
+def expand(name: str, size: str, namespace: str | None, as_json: bool) -> None:
     """Grow a volume on the storage. To grow its file system too, edit its claim instead.
 
     \b
     Example:
       flexdriver volume expand demo --size 2Gi
     """
-    _show(perform(ExpandVolume(name, parse_size(size)), f"Growing {name}"), as_json)
+    _show(
+        perform(ExpandVolume(name, parse_size(size), claims_namespace(namespace)), f"Growing {name}"), as_json
+    )
 
 
 @volume.command()
 @click.argument("reference")
 @click.argument("name")
+@click.option(
+    "--to", metavar="NAMESPACE/CLAIM", help="Also make its PV, with the policy Retain, and this claim."
+)
+@namespace_option
+@class_option
+@fs_type_option
 @json_option
-def adopt(reference: str, name: str, as_json: bool) -> None:
+def adopt(
+    reference: str,
+    name: str,
+    to: str | None,
+    namespace: str | None,
+    storage_class: str,
+    fs_type: str | None,
+    as_json: bool,
+) -> None:
     """Bring an existing volume under this installation. It is never formatted.
 
     REFERENCE is the storage's own name or id for it, and NAME the name of the PV that will use it.
 
     \b
     Example:
-      flexdriver volume adopt oracle_data_01 orders
+      flexdriver volume adopt oracle_data_01 orders --to shop/orders --fs-type xfs
     """
-    _show(perform(AdoptVolume(reference, name), f"Adopting {reference}"), as_json)
+    if to:  # Before anything has changed.
+        require_pv_name(name)
+        parse_claim(to, namespace or cluster_api(log_in=False).namespace)
+    elif storage_class or fs_type:
+        raise click.UsageError("--class and --fs-type describe a claim; name it with --to")
+    adopted = perform(AdoptVolume(reference, name), f"Adopting {reference}")
+    if to:
+        end_in_claim(MakeOffer(f"volume/{name}", storage_class, fs_type or ""), to, namespace, {}, as_json)
+    else:
+        _show(adopted, as_json)
 
 
 @volume.command()
 @click.argument("name")
+@namespace_option
+@yes_option
 @json_option
-def delete(name: str, as_json: bool) -> None:
-    """Delete a volume and its data, unless it is attached or has a PV.
+def delete(name: str, namespace: str | None, yes: bool, as_json: bool) -> None:
+    """Delete a volume and its data, unless it is attached or has a PV. On a terminal it asks first.
 
     \b
     Example:
       flexdriver volume delete demo
     """
-    existed = perform(DeleteVolume(name), f"Deleting {name}")
+    confirm(f"Delete the volume {name} and all of its data?", yes)
+    existed = perform(DeleteVolume(name, claims_namespace(namespace)), f"Deleting {name}")
     if as_json:
         print_json({"name": name, "existed": existed})
     else:
         click.echo(f"Deleted {name}." if existed else f"There is no volume {name}.")
-
-
-def _pairs(given: tuple[str, ...]) -> dict[str, str]:
-    for text in given:
-        if "=" not in text:
-            raise InputError(f"{text!r} is not of the form KEY=VALUE")
-    return dict(text.split("=", 1) for text in given)
 
 
 def _show(row: VolumeRow, as_json: bool) -> None:

@@ -19,6 +19,7 @@ from flexdriver.controller.failover import edits, metrics
 from flexdriver.controller.failover.failover import Failover
 from flexdriver.controller.failover.jobs import Jobs
 from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.failover.outlook import outlooks
 from flexdriver.controller.failover.view import NodeView, view_of
 from flexdriver.errors import DisputedError, DriverError, describe
 from flexdriver.findings import Finding
@@ -126,6 +127,8 @@ class Drift:
         """By driver: the nodes that held something at the last reading, if it worked."""
         self._nodeless_since: dict[str, float] = {}
         self._outcomes: dict[str, _Outcome] = {}
+        self.unreadable: dict[str, str] = {}
+        """By driver: why the last reading failed."""
         self.budget = Budget(self._clock)
 
     def step(self) -> None:
@@ -139,7 +142,7 @@ class Drift:
             for driver in self._runtime.attachers:
                 self._jobs.want(f"drift of {driver}", now, partial(self._compare, driver))
             self._jobs.want("old records", now, self._remove_old_records)
-            self._monitor.guards_now()  # For the metric of the pause.
+            self._jobs.want("outlook", now, self._count_pods_at_risk)
 
     def findings(self) -> list[Finding]:
         found = []
@@ -152,6 +155,12 @@ class Drift:
                     Finding("error", "drift repair", f"has stopped: {_over_budget(outcome)}", _GO_AHEAD)
                 )
         return found
+
+    def _count_pods_at_risk(self) -> None:
+        """It also sets the metric of the pause."""
+        metrics.AT_RISK.set(
+            sum(each.is_at_risk for each in outlooks(self._monitor, self.unreadable, warn=False))
+        )
 
     def _compare(self, driver: str) -> None:
         attacher, now = self._runtime.attachers[driver], self._clock()
@@ -196,11 +205,13 @@ class Drift:
         readable = metrics.STORAGE_READABLE.labels(attacher.ports.backend)
         try:
             by_volume = attacher.holder_cache.take()
-        except Exception:
+        except Exception as error:
+            self.unreadable[driver] = describe(error)
             self._holding.pop(driver, None)
             readable.set(0)
             raise
         readable.set(1)
+        self.unreadable.pop(driver, None)
         shared = {volume: holders for volume, holders in by_volume.items() if len(holders) > 1}
         metrics.SHARED.labels(attacher.ports.backend).set(len(shared))
         for volume, holders in shared.items():

@@ -35,7 +35,7 @@ class TaskRunner(Reconciler):
     def reconcile(self, key: str) -> None:
         if (task := self.cache.tasks.get(key)) is None:
             return
-        if task.status.done or not task.spec.operation.startswith(("volume-", "snapshot-")):
+        if task.status.done or not task.spec.operation.startswith(("volume-", "snapshot-", "claim-")):
             self._carry_out(key)
             return
         turns = self._turns.setdefault(task.spec.backend, threading.Semaphore(_PER_BACKEND))

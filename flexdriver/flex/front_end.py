@@ -73,7 +73,7 @@ class FlexFrontEnd(FrontEnd):
     def snapshot_for(self, claim: PersistentVolumeClaim, driver: str, name: str) -> str:
         raise InputError(
             "a VolumeSnapshot cannot be the dataSource with FlexVolume; use a CSI class, or restore a "
-            "snapshot with `flexdriver volume create --from`"
+            "snapshot with `flexdriver snapshot restore`"
         )
 
     def volume_source(self, driver: str, volume: str, order: Order) -> dict[str, object]:

@@ -152,12 +152,49 @@ class Toleration(Part, frozen=True):
     effect: str = ""
     toleration_seconds: int | None = None
 
+    def covers(self, taint: Taint) -> bool:
+        if self.effect not in ("", taint.effect):
+            return False
+        if self.operator == "Exists":
+            return self.key in ("", taint.key)
+        return (self.key, self.value) == (taint.key, taint.value)
+
+
+class VolumeMount(Part, frozen=True):
+    name: str = ""
+    read_only: bool = False
+
+
+class Container(Part, frozen=True):
+    image: str = ""
+    volume_mounts: tuple[VolumeMount, ...] = ()
+
+
+class SecurityContext(Part, frozen=True):
+    fs_group: int | None = None
+    fs_group_change_policy: str = ""
+
+
+class Required(Part, frozen=True):
+    rule: Any = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
+
+
+class Affinity(Part, frozen=True):
+    node_affinity: Required = Required()
+    pod_anti_affinity: Required = Required()
+
 
 class PodSpec(Part, frozen=True):
     node_name: str = ""
     volumes: tuple[dict[str, Any], ...] = ()
     """Each has a name and one key for its source, of which Kubernetes knows dozens."""
     tolerations: tuple[Toleration, ...] = ()
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    security_context: SecurityContext = SecurityContext()
+    node_selector: dict[str, str] | None = None
+    affinity: Affinity = Affinity()
+    image_pull_secrets: tuple[Reference, ...] = ()
 
 
 class PodStatus(Part, frozen=True):
@@ -182,6 +219,15 @@ class Pod(Object, frozen=True):
             if "persistentVolumeClaim" in volume or "ephemeral" in volume
         ]
         return [f"{self.metadata.namespace}/{name}" for name in names]
+
+    @property
+    def owner(self) -> Owner | None:
+        """What would make it again. A static pod's owner is its Node, which does not."""
+        owners = self.metadata.owner_references
+        return next((owner for owner in owners if owner.controller and owner.kind != "Node"), None)
+
+    def tolerates(self, taint: Taint) -> bool:
+        return any(each.covers(taint) for each in self.spec.tolerations)
 
     @property
     def component(self) -> str:
@@ -335,6 +381,7 @@ class StorageClass(Object, frozen=True):
     reclaim_policy: str = "Delete"
     mount_options: tuple[str, ...] = ()
     volume_binding_mode: str = "Immediate"
+    allow_volume_expansion: bool = False
     allowed_topologies: tuple[TopologyTerm, ...] = ()
 
 

@@ -79,7 +79,8 @@ class Cluster(Kube):
 
         `kubelet` holds KubeletConfiguration fields, `controller_manager` more flags, and `guests`
         the names of further nodes that get credentials and that the caller will run. With `pool` the
-        volumes lie in a file system that can be made full; the caller needs a mount namespace of its own.
+        volumes lie in a file system that can be made full, or with "xfs" in one that has reflinks; the caller
+        needs a mount namespace of its own.
         """
         if os.geteuid():
             raise RuntimeError("the cluster lab needs root")
@@ -205,7 +206,11 @@ class Cluster(Kube):
 
     def _boot(self, pool):
         self.pool.mkdir(parents=True)
-        if pool:
+        if pool == "xfs":
+            image = self.folder / "pool.xfs"
+            tools.run("mkfs.xfs", "-d", f"file,name={image},size=20g")
+            tools.run("mount", "-o", "loop", image, self.pool)
+        elif pool:
             tools.run("mount", "-t", "tmpfs", "-o", f"size={_POOL_BYTES}", "pool", self.pool)
         self.volumes.mkdir()
         self.api.boot()

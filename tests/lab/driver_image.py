@@ -71,6 +71,20 @@ def build_commit(commit):
     return build(source / "flexdriver", source=source)
 
 
+def build_from(name, recipe):
+    """Return the archive of lab.invalid/NAME:1, which is the minimal Debian after a Dockerfile's steps."""
+    folder = BUILD / "tools" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+    build()  # For its base.
+    with first_use(folder) as missing, FileLock(_FOLDER / "build.lock"):
+        if missing:
+            folder.mkdir()
+            (folder / "Dockerfile").write_text(f"FROM {_BASE}\n{recipe}")
+            _buildah("bud", "--pull-never", f"--tag=localhost/{name}", folder)
+            _buildah("push", f"localhost/{name}", f"docker-archive:{folder}/image.tar:lab.invalid/{name}:1")
+            _buildah("rmi", f"localhost/{name}")
+    return folder / "image.tar"
+
+
 def _digest(context, extras):
     digest = hashlib.sha256(extras.encode())
     for file in sorted(context.rglob("*")):

@@ -73,17 +73,25 @@ async def _from_conda_forge(folder, *packages):
 
 def runtime():
     """The folder of containerd, its shim, ctr, runc and a static busybox."""
-    folder = BUILD / "tools" / "runtime"
+    programs = ("containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox")
+    return _from_debian(BUILD / "tools" / "runtime", ("containerd", "runc", "busybox-static"), programs)
+
+
+def promtool():
+    return _from_debian(BUILD / "tools" / "promtool", ["prometheus"], ["promtool"]) / "promtool"
+
+
+def _from_debian(folder, packages, programs):
+    """Unpacked, not installed: Debian would start their daemons on the host."""
     with first_use(folder) as missing:
         if missing:
-            # Unpacked, not installed: Debian would start containerd on the host.
             unpacked = folder / "unpacked"
             unpacked.mkdir(parents=True)
-            run("apt-get", "download", "containerd", "runc", "busybox-static", cwd=unpacked)
+            run("apt-get", "download", *packages, cwd=unpacked)
             for package in list(unpacked.glob("*.deb")):
                 run("dpkg", "--extract", package, unpacked)
             (folder / "bin").mkdir()
-            for name in ("containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox"):
+            for name in programs:
                 next(unpacked.glob(f"**/*bin/{name}")).rename(folder / "bin" / name)
             shutil.rmtree(unpacked)
     return folder / "bin"

@@ -1,3 +1,5 @@
+import os
+
 import click
 import pytest
 from click.testing import CliRunner
@@ -88,3 +90,18 @@ def test_doctor_by_hand(driver):
 def test_a_cluster_command_without_a_cluster_says_what_to_set(driver):
     driver.env["KUBECONFIG"] = str(driver.folder / "none")
     assert "set KUBECONFIG" in driver.refusal("status")
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "goes"), [([], "n", False), ([], "", False), ([], "y", True), (["-y"], "", True)]
+)
+@pytest.mark.parametrize(("kind", "name"), [("volume", "db.img"), ("snapshot", "monday.img")])
+def test_on_a_terminal_a_deletion_asks_first(driver, kind, name, flags, answer, goes):
+    driver.json("volume", "create", "db", "--size", "1Mi")
+    driver.json("snapshot", "create", "db", "monday")
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "w", buffering=1) as typed, open(terminal) as stdin:
+        print(answer, file=typed)
+        result = driver.run(kind, "delete", name.removesuffix(".img"), *flags, stdin=stdin)
+    assert ("[y/N]" in result.stdout, result.returncode) == (not flags, not goes)
+    assert any(driver.volumes.rglob(name)) != goes

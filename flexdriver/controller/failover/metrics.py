@@ -8,6 +8,7 @@ UNPROBED = Gauge("flexdriver_nodes_unprobed", "Nodes that have never answered th
 HELD = Gauge("flexdriver_failover_held", "Nodes whose failover is held back.", ["reason"])
 FAILING = Gauge("flexdriver_failover_failing", "Nodes whose last fence failed or could not be confirmed.")
 LEFT_ALONE = Gauge("flexdriver_pods_left_alone", "Pods that stay on a dead node, or with a dead mount.")
+AT_RISK = Gauge("flexdriver_pods_at_risk", "Pods that have not opted out, and would stay if their node died.")
 PAUSED = Gauge("flexdriver_failover_paused", "1 during a pause.")
 LAST_STEP = Gauge("flexdriver_failover_last_step_timestamp_seconds", "When the nodes were last judged.")
 FENCES = Counter("flexdriver_fences", "Attempts to fence a volume.", ["backend", "result"])

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Set
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from flexdriver.controller.failover.keys import FAILOVER, QUARANTINED, opted_out
 from flexdriver.controller.failover.view import NodeView
 from flexdriver.kube.drivers import Use
-from flexdriver.kube.objects import Node, PersistentVolume, Pod
+from flexdriver.kube.objects import Node, PersistentVolume, Pod, Taint
 
 # Sources that are never attached to a node, and hold nothing that a new pod would miss.
 _PORTABLE = {"configMap", "csi", "downwardAPI", "emptyDir", "gitRepo", "image", "nfs", "projected", "secret"}
@@ -24,9 +24,16 @@ class Move(Struct, frozen=True):
     volumes: tuple[Use, ...]
 
 
+class Reason(Struct, frozen=True):
+    kind: Literal["opted-out", "unbound", "foreign", "host-path", "unowned", "tolerant"]
+    why: str
+
+
 class Stay(Struct, frozen=True):
     pod: Pod
     why: str
+    behind: Pod | None = None
+    """The pod that keeps it, if that is another."""
 
 
 class Plan(Struct, frozen=True):
@@ -54,8 +61,12 @@ def plan_moves(view: NodeView) -> Plan:
     for group in groups:
         reasons = {pod.key: why for pod in group.pods if (why := why_it_stays(pod, view))}
         if reasons:
-            shared = f"it shares a volume with {next(iter(reasons))}, which stays"
-            stays += [Stay(pod, reasons.get(pod.key, shared)) for pod in group.pods]
+            first = next(pod for pod in group.pods if pod.key in reasons)
+            shared = f"it shares a volume with {first.key}, which stays"
+            stays += [
+                Stay(pod, reasons[pod.key]) if pod.key in reasons else Stay(pod, shared, first)
+                for pod in group.pods
+            ]
         elif kept_volumes & _on_storage(group.volumes, view):
             stays += [Stay(pod, "another pod may use its volume through a second PV") for pod in group.pods]
         else:
@@ -97,19 +108,24 @@ def is_clean(view: NodeView, lost: Set[Use], stays: list[Stay]) -> bool:
 
 def why_it_stays(pod: Pod, view: NodeView) -> str:
     """Return why a pod is left alone, or nothing if it may move."""
+    return reason.why if (reason := reason_to_stay(pod, view)) else ""
+
+
+def reason_to_stay(pod: Pod, view: NodeView) -> Reason | None:
     if view.deleted:  # But for our finalizer, Kubernetes would have deleted every pod.
-        return ""
+        return None
     if opted_out(pod):
-        return f'it has the annotation {FAILOVER}: "false"'
-    if why := next(_foreign_volumes(pod, view), ""):
-        return why
+        return Reason("opted-out", f'it has the annotation {FAILOVER}: "false"')
+    if reason := next(_foreign_volumes(pod, view), None):
+        return reason
     if pod.metadata.uid in view.evicted:
-        return ""
+        return None
     if _controller_kind(pod) in ("", "DaemonSet"):
-        return "nothing would recreate it on another node"
+        return Reason("unowned", "nothing would recreate it on another node")
     if _tolerates_quarantine(pod):
-        return f"it tolerates the taint {QUARANTINED}, so its successor could land on the same node"
-    return ""
+        why = f"it tolerates the taint {QUARANTINED}, so its successor could land on the same node"
+        return Reason("tolerant", why)
+    return None
 
 
 def why_it_blocks(pod: Pod) -> str:
@@ -177,21 +193,32 @@ def _groups(view: NodeView) -> list[Move]:
     ]
 
 
-def _foreign_volumes(pod: Pod, view: NodeView) -> Iterator[str]:
+def _foreign_volumes(pod: Pod, view: NodeView) -> Iterator[Reason]:
+    theirs = "belongs to another driver, and flexdriver cannot fence it"
     for claim in pod.claims:
         if (pv := view.pvs.get(claim)) is None:
-            yield f"its claim {claim} is not bound to a known volume"
+            yield Reason("unbound", f"its claim {claim} is not bound to a known volume")
         elif pv.driver not in view.drivers and not _is_shared_file_system(pv, view.node):
-            yield f"its volume {pv.name} belongs to another driver, and flexdriver cannot fence it"
+            yield Reason("foreign", f"its volume {pv.name} {theirs}")
     for volume in pod.spec.volumes:
-        if "hostPath" in volume:
-            if pod.metadata.annotations.get(FAILOVER, "").lower() != "true":
-                yield (
-                    f"its volume {volume['name']} is a folder of the node; if any node's will do, "
-                    f'annotate the pod with {FAILOVER}: "true"'
-                )
-        elif not _is_ours_or_portable(volume, view):
-            yield f"its volume {volume['name']} belongs to another driver, and flexdriver cannot fence it"
+        if "hostPath" not in volume:
+            if not _is_ours_or_portable(volume, view):
+                yield Reason("foreign", f"its volume {volume['name']} {theirs}")
+        elif not (
+            pod.metadata.annotations.get(FAILOVER, "").lower() == "true" or _only_reads(pod, volume["name"])
+        ):
+            yield Reason(
+                "host-path",
+                f"its volume {volume['name']} is a folder of the node that it may write to; if any node's "
+                f'will do, annotate the pod with {FAILOVER}: "true"',
+            )
+
+
+def _only_reads(pod: Pod, volume: str) -> bool:
+    containers = (*pod.spec.containers, *pod.spec.init_containers)
+    return {
+        each.read_only for container in containers for each in container.volume_mounts if each.name == volume
+    } == {True}
 
 
 def _is_ours_or_portable(volume: dict[str, Any], view: NodeView) -> bool:
@@ -209,21 +236,11 @@ def _is_shared_file_system(pv: PersistentVolume, node: Node) -> bool:
 
 
 def _controller_kind(pod: Pod) -> str:
-    """A static pod's owner is its Node, which recreates nothing."""
-    owners = pod.metadata.owner_references
-    return next((owner.kind for owner in owners if owner.controller and owner.kind != "Node"), "")
+    return pod.owner.kind if pod.owner else ""
 
 
 def _tolerates_quarantine(pod: Pod) -> bool:
-    return any(
-        each.effect in ("", "NoSchedule")
-        and (
-            each.key in ("", QUARANTINED)
-            if each.operator == "Exists"
-            else (each.key, each.value) == (QUARANTINED, "")
-        )
-        for each in pod.spec.tolerations
-    )
+    return pod.tolerates(Taint(QUARANTINED, "NoSchedule"))
 
 
 def _is_successor(pod: Pod, now: datetime) -> bool:

@@ -7,7 +7,7 @@ from lightkube.utils.quantity import parse_quantity
 from msgspec import Struct
 from msgspec.structs import replace
 
-from flexdriver.backends.base import Volume
+from flexdriver.backends.base import AnyBackend, Volume
 from flexdriver.errors import InputError
 from flexdriver.kube.objects import (
     PREFIX,
@@ -25,6 +25,8 @@ SELECTED_NODE = "volume.kubernetes.io/selected-node"
 FINALIZER = PREFIX + "reclaim"
 VOLUME_ID = PREFIX + "volume-id"
 STORAGE = PREFIX + "storage"
+ORIGIN = PREFIX + "origin"
+"""An annotation on a claim that a command has made: snapshot/NAME or volume/NAME."""
 ACCESS_MODES = ("ReadWriteOnce", "ReadWriteOncePod")
 
 _ASKED_OF = ("volume.kubernetes.io/storage-provisioner", "volume.beta.kubernetes.io/storage-provisioner")
@@ -101,6 +103,15 @@ def order_from(parameters: Mapping[str, str], size: int, fs_type: str = "") -> O
     )
 
 
+def check_parameters(order: Order, backend: AnyBackend) -> None:
+    """The backend's own refusal would list only its own."""
+    if unknown := sorted(order.parameters.keys() - backend.parameters):
+        known = ", ".join([*_FS_TYPE_KEYS, "mountOptions", "mkfsOptions", *sorted(backend.parameters)])
+        raise InputError(
+            f"unknown parameter {unknown[0]!r}; a class of the backend {backend.context.name} takes: {known}"
+        )
+
+
 def order_for(claim: PersistentVolumeClaim, storage_class: StorageClass, node: Node | None) -> Order:
     """Raise InputError, with what to change, for a claim that no front end can serve."""
     spec = claim.spec
@@ -140,7 +151,7 @@ def pv_for(
 ) -> dict[str, object]:
     meta = claim.metadata
     spec: dict[str, object] = {
-        "capacity": {"storage": _quantity(volume.size)},
+        "capacity": {"storage": quantity(volume.size)},
         "accessModes": claim.spec.access_modes,
         "volumeMode": claim.spec.volume_mode,
         "persistentVolumeReclaimPolicy": storage_class.reclaim_policy,
@@ -165,7 +176,7 @@ def pv_for(
     return {"metadata": metadata, "spec": spec}
 
 
-def _quantity(size: int) -> str:
+def quantity(size: int) -> str:
     """Kubernetes keeps the style of a quantity, and itself turns 1048576Ki into 1Gi."""
     return str(size) if size % 1024 else f"{size // 1024}Ki"
 

@@ -65,6 +65,7 @@ class Provisioner(Reconciler):
             raise BusyError(f"the node {selected}, which the scheduler chose for the claim, does not exist")
         order = claims.order_for(claim, storage_class, node)
         front_end.check_order(order)
+        claims.check_parameters(order, attacher.backend)
         source: Volume | Snapshot | None = None
         if order.source_claim:
             source, fs_type = self._original(order, storage_class, attacher)

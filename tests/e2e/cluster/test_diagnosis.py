@@ -1,9 +1,8 @@
 """Faults are set up for real, and explain or doctor must name each one's cause and remedy."""
 
-import json
-
 import pytest
 
+from tests.e2e.admin.asking import says, wait_until_healthy
 from tests.e2e.cluster import scenario
 from tests.e2e.cluster.test_provisioning import bound, claim, storage_class
 from tests.lab import manifests
@@ -12,42 +11,8 @@ from tests.lab.components import PLUGIN_DIR
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.plain_controller import PlainController
 from tests.lab.tools import MINOR
-from tests.lab.waiting import wait_until
 from tests.standins.disks import PASSWORD, USERNAME
 from tests.unit.backends.arrays import Bench, toml
-
-
-def says(cluster, arguments, cause, remedy):
-    """Wait until one item of the command's report has both texts, and return it."""
-    last = None
-
-    def item():
-        nonlocal last
-        last = cluster.flexdriver(*arguments, "--json", check=False)
-        for each in json.loads(last.stdout or "[]"):
-            if cause in json.dumps(each) and remedy in each["remedy"]:
-                return each
-        return None
-
-    try:
-        return wait_until(item, f"{arguments} to say {cause!r} and {remedy!r}", interval=2)
-    except TimeoutError:
-        pytest.fail(f"{arguments} said: {last.stdout}{last.stderr}")
-
-
-def wait_until_healthy(cluster):
-    last = None
-
-    def is_healthy():
-        nonlocal last
-        last = cluster.flexdriver("doctor", check=False)
-        return last.returncode == 0
-
-    try:
-        wait_until(is_healthy, "doctor to find no error", interval=2)
-    except TimeoutError:
-        pytest.fail(last.stdout + last.stderr)
-    return last.stdout
 
 
 def test_a_healthy_cluster_has_nothing_wrong(cluster, name):
@@ -79,12 +44,6 @@ def test_faults_of_volumes_and_claims(cluster, name):
     assert says(cluster, ["explain", options], "spec.mountOptions", "flexVolume.options")
     assert says(cluster, ["explain", typo], "which no backend has", "flexdriver/loop")
     assert says(cluster, ["explain", foreign], "not formatting", "as the message says")["step"] == "mount"
-
-
-def test_a_volume_in_use_on_another_node(cluster, name):
-    first = scenario.start_writer(cluster, name)
-    cluster.apply(manifests.pod(f"{name}-b", [name], node=cluster.workers[1].name))
-    assert says(cluster, ["explain", f"{name}-b"], f"in use by the pod {first.name}", "kubectl delete pod")
 
 
 @pytest.mark.long

@@ -90,7 +90,9 @@ def test_a_database_grows_is_restored_and_survives_a_drain_and_the_death_of_eith
 
     # The controller has run with no such CRDs until now.
     snapshots.install_definitions(cluster)
-    cluster.kubectl("exec", pod.name, "--", "killall", "-STOP", "sh")  # On loop, a copy needs a moment's quiet.
+    cluster.kubectl(
+        "exec", pod.name, "--", "killall", "-STOP", "sh"
+    )  # On loop, a copy needs a moment's quiet.
     before = scene.recorder.acknowledged(app)
     cluster.exec(pod.name, "sync")
     assert snapshots.take(cluster, app, app)["readyToUse"]

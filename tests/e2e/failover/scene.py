@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from flexdriver._util import loopdev
 from flexdriver.backends.base import Node
@@ -175,6 +176,15 @@ class Scene:
                 lambda node=node: not self.cluster.is_quarantined(node), f"{node.name} to leave quarantine"
             )
         installation.wait_until_rolled_out(cluster)
+        # A renewal that the network held back can arrive while kubelet still waits to try again.
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}"
+        wait_until(
+            lambda: all(
+                cluster.get("lease", name, "kube-node-lease")["spec"]["renewTime"] >= now
+                for name in cluster.nodes
+            ),
+            "every kubelet to renew its Lease",
+        )
         self.wait_until_all_alive()
 
     def wait_until_all_alive(self):

@@ -5,7 +5,7 @@ import pytest
 from tests.e2e.cluster.scenario import evict, wait_until_back
 from tests.e2e.failover.recording import NetworkRecorder
 from tests.e2e.san.san_cluster import SanCluster
-from tests.e2e.san.scenario import leftovers
+from tests.e2e.san.scenario import CHAP_SECRET, LOGIN, leftovers
 from tests.lab import manifests
 from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import wait_until
@@ -94,3 +94,20 @@ def test_a_raw_block_volume_is_fenced_with_a_write_queued(cluster):
     back = cluster.wait_for_pod("raw", old)
     assert cluster.exec(back.name, "head -c 5 /dev/data").stdout == "first"
     cluster.remove("raw")
+
+
+def test_the_drill_passes(cluster):
+    report = cluster.flexdriver("drill", "--class", "san", "--size", "64Mi").stdout
+    assert report.endswith("The drill passed.\n")
+    assert not [each for each in (CHAP_SECRET, LOGIN["password"], cluster.server.url) if each in report]
+    cluster.remove()
+    assert not any(map(cluster.is_quarantined, cluster.workers))
+
+
+def test_the_drill_fails_on_an_array_that_acknowledges_an_unmap_and_does_not_fence(cluster, monkeypatch):
+    for method in "unmap", "remove_host":
+        monkeypatch.setattr(cluster.storage, method, lambda *_: None)
+    result = cluster.flexdriver("drill", "--class", "san", "--size", "64Mi", check=False)
+    assert result.returncode == 1
+    assert "see its writes refused: THE STORAGE DOES NOT FENCE" in result.stdout
+    assert "nothing is left" in result.stdout

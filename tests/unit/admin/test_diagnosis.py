@@ -1,17 +1,22 @@
 """status, explain and doctor, over a cluster that is given as values."""
 
+from datetime import UTC, datetime, timedelta
+
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from flexdriver import __version__
 from flexdriver.admin.cluster_state import ClusterState
 from flexdriver.admin.doctor import cluster_findings
+from flexdriver.admin.drill import Drill
 from flexdriver.admin.explain import look_up, obstacles
 from flexdriver.admin.status import status_rows
 from flexdriver.admin.storage import Storage, StorageReport
 from flexdriver.admin.volumes import VolumeRow
-from flexdriver.errors import AbsentError, InputError
-from flexdriver.kube.objects import Node, PersistentVolume, PersistentVolumeClaim, Pod
+from flexdriver.controller.failover.outlook import Outlook
+from flexdriver.errors import AbsentError, RefusedError
+from flexdriver.kube.objects import Node, PersistentVolume, PersistentVolumeClaim, Pod, StorageClass
 from flexdriver.kube.records import NodeRecord
 from tests.unit.controller.failover import objects
 from tests.unit.controller.failover.objects import DRIVER
@@ -75,7 +80,7 @@ def test_a_healthy_cluster_has_nothing_wrong():
         ({"holders": None}, "missing on the storage", "does not exist on the storage"),
         ({"holders": ()}, "Kubernetes and the storage disagree", "was unmapped from a"),
         ({"down": "a"}, "its holder is down", "its node a is down"),
-        ({"error": "wrong password"}, None, "wrong password"),
+        ({"error": "wrong password"}, "pod ns/db: wrong password", "wrong password"),
     ],
 )
 def test_status_and_explain_name_the_fault_of_a_running_pod(state, problem, cause):
@@ -105,8 +110,9 @@ def test_explain_names_the_step_at_which_a_new_pod_waits(state, step, cause):
 def test_a_wrong_name_or_kind_is_named():
     with pytest.raises(AbsentError, match="no pod or claim or pv named 'web'"):
         look_up(cluster_with(), "web", "ns")
-    with pytest.raises(InputError, match="--namespace"):
-        look_up(cluster_with(), "ns/db", "default")
+    with pytest.raises(AbsentError, match="namespace shop"):
+        look_up(cluster_with(), "shop/db", "ns")
+    assert look_up(cluster_with(), "ns/db", "default").key == "ns/db"
 
 
 def test_a_volume_with_no_pv_is_an_orphan():
@@ -128,3 +134,30 @@ def test_a_controller_that_does_not_answer_is_an_error_and_the_holders_are_unkno
 def test_two_nodes_with_one_initiator_matter_only_on_a_san(kind):
     expected = ["node b: has the initiator iqn.same, as a has"] * (kind not in ("loop", "ebs", "acme"))
     assert faults(cluster_with(kind=kind, iqns=["iqn.same"])) == expected
+
+
+def test_the_controllers_verdict_counts_before_kubernetes_has_noticed():
+    cluster = cluster_with()
+    outlook = Outlook("ns/db", "a", ["data"])
+    cluster.report = replace(cluster.report, verdicts={"a": "dead"}, outlooks=[outlook])
+    assert "node a: is dead, with the pods ns/db" in faults(cluster)
+    assert [each.cause for each in obstacles(cluster, cluster.pods["ns/db"])] == ["its node a is down"]
+    assert [row.problem for row in status_rows(cluster)] == ["its holder is down"]
+
+
+@pytest.mark.parametrize(("minutes", "message"), [(1, "is still starting"), (5, "is not Ready")])
+def test_the_driver_pod_of_a_node_that_boots_is_given_time(minutes, message):
+    labels = {"app.kubernetes.io/name": "flexdriver", "app.kubernetes.io/component": "node"}
+    pods = [objects.pod(f"agent-{node}", on=node, labels=labels) for node in "ab"]
+    since = datetime.now(UTC) - timedelta(minutes=minutes)
+    for pod, ready in zip(pods, ("False", "True"), strict=True):
+        pod["status"]["conditions"] = [{"type": "Ready", "status": ready, "lastTransitionTime": since}]
+    assert faults(cluster_with(pods=pods)) == [f"node a: its flexdriver pod {message}"]
+
+
+def test_the_drill_says_that_storage_cannot_fence_and_makes_nothing():
+    cluster = cluster_with()
+    cluster.classes = by_key(StorageClass, {"metadata": {"name": "fast"}, "provisioner": DRIVER})
+    cluster.report.drivers[DRIVER] = Storage("gluster", "gluster-block", can_fence=False)
+    with pytest.raises(RefusedError, match="the backend gluster cannot fence"):
+        Drill(None, cluster, "", 1, ("", ""))

@@ -7,7 +7,9 @@ from tests.torture.api_model import ModelApi, Store
 from tests.unit.controller.failover.objects import DRIVER
 
 SPEC = {"flexVolume": {"driver": DRIVER}, "claimRef": {"namespace": "ns", "name": "db"}}
-PVS = {"db": msgspec.convert({"metadata": {"name": "db", "uid": "1"}, "spec": SPEC}, PersistentVolume)}
+SPEC |= {"persistentVolumeReclaimPolicy": "Delete"}
+PV = {"metadata": {"name": "db", "uid": "1"}, "spec": SPEC, "status": {"phase": "Released"}}
+PVS = {"db": msgspec.convert(PV, PersistentVolume)}
 
 
 def warnings(**cluster):
@@ -18,15 +20,19 @@ def warnings(**cluster):
 def test_a_growth_that_is_owed_is_named_with_its_cause():
     owed = {"type": "ControllerResizeError", "status": "True", "message": "the pool is full"}
     claim = {"metadata": {"namespace": "ns", "name": "db"}, "spec": {"volumeName": "db"}}
-    claim = msgspec.convert({**claim, "status": {"conditions": [owed]}}, PersistentVolumeClaim)
-    assert warnings(claims={"ns/db": claim}) == {"claim ns/db": "the pool is full"}
+    claim = msgspec.convert(
+        {**claim, "status": {"phase": "Bound", "conditions": [owed]}}, PersistentVolumeClaim
+    )
+    assert warnings(claims={"ns/db": claim}) == {
+        "claim ns/db": "is stuck at the step 'grow': the pool is full"
+    }
 
 
 def test_so_is_a_deletion_that_was_refused():
     event = {"metadata": {"name": "e"}, "involvedObject": {"uid": "1"}, "reason": "VolumeFailedDelete"}
     event = msgspec.convert({**event, "message": "another PV names it"}, Event)
     assert warnings() == {}
-    assert warnings(warnings=[event]) == {"PV db": "is not deleted: another PV names it"}
+    assert warnings(warnings=[event]) == {"PV db": "is stuck at the step 'delete': another PV names it"}
 
 
 def test_an_object_that_cannot_be_read_is_a_finding_and_hides_no_other(monkeypatch):

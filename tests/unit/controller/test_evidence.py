@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from flexdriver.admin.cluster_state import ClusterState
-from flexdriver.admin.doctor import node_faults
 from flexdriver.admin.failover import Pause, Resume
+from flexdriver.admin.faults import node_faults
 from flexdriver.admin.storage import InspectStorage
 from flexdriver.backends.base import NewVolume
 from flexdriver.control.volumes import Volumes

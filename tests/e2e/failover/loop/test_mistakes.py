@@ -36,7 +36,8 @@ def test_a_wrong_path_in_the_config_cuts_nothing_off(cluster, scene, good_config
     expect_only_a_warning(cluster.leader(), "ConfigRefused", "backends.loop.path")
     assert is_seen_as_held()
 
-    assert cluster.kill_controller(cluster.leader())  # It has no other config to start on.
+    for machine in cluster.controllers:  # They have no other config to start on.
+        assert cluster.kill_controller(machine)
     expect_only_a_warning(scene.old, "StorageDisagrees", "nothing was cut off")
 
     cluster.configure(good_config)

@@ -3,25 +3,11 @@
 import json
 from datetime import UTC, datetime, timedelta
 
-import msgspec
 import pytest
-from click.testing import CliRunner
 
 from flexdriver.admin.failover import CheckFailover, Fence
-from flexdriver.cli import cli
 from flexdriver.controller import pause
 from flexdriver.kube.objects import Lease, Node, PersistentVolume
-
-
-@pytest.fixture
-def run(world, monkeypatch):
-    def perform(operation, doing=""):
-        return world.perform(msgspec.json.decode(msgspec.json.encode(operation), type=type(operation)))
-
-    for module in "fence", "failover":
-        monkeypatch.setattr(f"flexdriver.cli.{module}.perform", perform)
-    monkeypatch.setattr("flexdriver.cli.failover.cluster_api", lambda: world.api)
-    return lambda *arguments, **options: CliRunner().invoke(cli, arguments, catch_exceptions=False, **options)
 
 
 def test_fence_shows_its_plan_and_asks(world, run):

@@ -73,6 +73,18 @@ def test_of_other_drivers_volumes_only_shared_file_systems_let_a_pod_move(spec, 
     assert summary(plan) == ([(["db"], ["data"])] if moves else [])
 
 
+@pytest.mark.parametrize(
+    ("main", "init", "moves"),
+    [(True, True, True), (True, None, True), (True, False, False), (False, True, False), (None, None, False)],
+)
+def test_a_host_path_pins_no_pod_whose_containers_all_mount_it_read_only(main, init, moves):
+    body = pod("db", "data", volumes=[HOST_PATH])
+    for field, read_only in ("containers", main), ("initContainers", init):
+        mounts = [] if read_only is None else [{"name": "zone", "readOnly": read_only}]
+        body["spec"][field] = [{"name": field, "volumeMounts": [{"name": "data"}, *mounts]}]
+    assert bool(plan_moves(view(body)).moves) == moves
+
+
 def test_staying_spreads_along_shared_volumes():
     pods = pod("one", "x"), pod("free", "z"), pod("three", "y", owner=None), pod("two", "x", "y"), pod("none")
     plan = plan_moves(view(*pods))

@@ -1,0 +1,58 @@
+"""flexdriver drill"""
+
+import signal
+
+import click
+
+from flexdriver.admin.cluster_state import read_cluster
+from flexdriver.admin.drill import Drill, Report, Step
+from flexdriver.cli.common import cluster_api, json_option, plain, print_json, waiting
+from flexdriver.units import parse_size
+
+
+@click.command()
+@click.option("--class", "storage_class", default="", metavar="NAME", help="The StorageClass to try.")
+@click.option("--size", default="1Gi", show_default=True, metavar="SIZE", help="Of the scratch volume.")
+@click.option("--from", "source", default="", metavar="NODE", help="Where the writer runs.")
+@click.option("--to", "target", default="", metavar="NODE", help="Where the volume moves.")
+@json_option
+def drill(storage_class: str, size: str, source: str, target: str, as_json: bool) -> None:
+    """Prove the fence on this cluster's own storage.
+
+    A scratch volume is fenced under a live writer and moved, and its records are checked. No other pod or
+    volume is touched, and nothing is left, also after Ctrl-C. Exits 1 unless it passes.
+
+    \b
+    Example:
+      flexdriver drill --class fast
+    """
+    api = cluster_api()
+    with waiting("Reading the cluster and the storage"):
+        run = Drill(api, read_cluster(api), storage_class, parse_size(size), (source, target))
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.default_int_handler)
+    click.echo(f"Its objects are named {run.name}.", err=True)
+    run.run(lambda name: click.echo(f"... {name}", err=True), _show)
+    if as_json:
+        print_json(run.report)
+    else:
+        click.echo("\n".join(map(plain, _describe(run.report))))
+    raise SystemExit(not run.report.passed)
+
+
+def _show(step: Step) -> None:
+    click.echo(f"    {plain(step.outcome)}", err=True)
+
+
+def _describe(report: Report) -> list[str]:
+    kubelets, parameters = ", ".join(report.kubelets), ", ".join(report.parameters) or "none"
+    return [
+        "",
+        f"flexdriver {report.version}; controller {report.controller_version}; kubelet {kubelets}",
+        f"{report.driver} on {report.backend_type}; class parameters: {parameters}",
+        *(
+            f"{'ok  ' if each.ok else 'FAIL'} {each.seconds:6.1f} s  {each.name}: {each.outcome}"
+            for each in report.steps
+        ),
+        f"The drill {'passed' if report.passed else 'FAILED'}.",
+    ]
