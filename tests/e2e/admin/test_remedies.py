@@ -1,6 +1,8 @@
 """Each fault is set up for real. Its remedy is run as printed, and the fault must go."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -122,7 +124,7 @@ def test_a_second_pod_for_a_claim_in_use_is_the_mistake(cluster, scene):
         obstacle = says(cluster, ["explain", subject], f"in use by the pod {first.name}", remedy)
         assert first.name not in obstacle["remedy"]
         follow(cluster, obstacle)
-        wait_until_cured(cluster, scene.prefix)
+        wait_until_cured(cluster, "is stuck")
 
     cluster.apply(manifests.pod(second, [app], node=scene.new.name))
     cure(second, f"kubectl delete pod -n default {second}")
@@ -169,6 +171,9 @@ def test_a_pod_a_claim_a_growth_and_a_class_that_are_stuck_are_named_by_all_thre
 
 @pytest.mark.long
 def test_a_volume_that_was_unmapped_or_renamed_or_lost(cluster, scene):
+    def remedy():
+        return says(cluster, ["explain", f"pv/{app}"], "does not exist on the storage")["remedy"]
+
     app = start(scene, "db", annotations={FAILOVER: "false"})
     pod, file = cluster.wait_for_pod(app, scene.old), cluster.volumes / f"{app}.img"
     cluster.exec(pod.name, "echo kept >/data/file; sync")
@@ -180,8 +185,9 @@ def test_a_volume_that_was_unmapped_or_renamed_or_lost(cluster, scene):
     cluster.patch("deployment", app, {"spec": {"replicas": 0}})
     wait_until(lambda: not cluster.devices(app), "the volume to be detached")
     file.unlink()
-    obstacle = says(cluster, ["explain", f"pv/{app}"], "does not exist on the storage")
-    follow(cluster, {"remedy": obstacle["remedy"].replace("SNAPSHOT", app)})
+    follow(cluster, {"remedy": remedy().replace("SNAPSHOT", app)})
+    file.rename(file.with_name("renamed"))
+    follow(cluster, {"remedy": remedy().rpartition(";")[0].replace("REFERENCE", "renamed")})
     cluster.patch("deployment", app, {"spec": {"replicas": 1}})
     assert cluster.exec(cluster.wait_for_pod(app).name, "cat /data/file").stdout == "kept\n"
     cluster.flexdriver("snapshot", "delete", app)
@@ -198,4 +204,58 @@ def test_a_wrong_value_in_the_config_is_named_with_its_key(cluster):
         assert all(is_ready(pod) for pod in installation.pods(cluster, "controller"))
     finally:
         cluster.configure(good)
+        installation.hurry_config(cluster)
     wait_until_healthy(cluster)
+
+
+@pytest.mark.long
+def test_a_refused_config_can_be_taken_up_on_purpose(cluster, scene):
+    good = cluster.current_config()
+    cluster.wait_for_pod(start(scene, "db"))
+    try:
+        cluster.configure(cluster.config_with_wrong_path())
+        follow(cluster, says(cluster, ["doctor"], "backends.loop.path", "rollout restart"))
+        assert says(cluster, ["doctor"], "answers; volumes: 0")
+    finally:
+        cluster.configure(good)
+        installation.wait_until_rolled_out(cluster)
+        installation.hurry_config(cluster)
+    wait_until_healthy(cluster)
+
+
+@pytest.mark.long
+def test_a_volume_that_was_copied_back_by_hand_grows_once_its_pv_is_told(cluster, scene):
+    claim = scene.name("db")
+    cluster.apply(manifests.storage_class(claim, cluster.driver), manifests.claim(claim, "64Mi", claim))
+    file = cluster.volumes / f"{cluster.pv_of(claim)}.img"
+    Path(shutil.copy(file, file.with_suffix(".copy"))).replace(file)
+    cluster.patch("persistentvolumeclaim", claim, {"spec": {"resources": {"requests": {"storage": "128Mi"}}}})
+
+    follow(cluster, {"remedy": says(cluster, ["explain", claim], "this PV was made for")["cause"]})
+
+    wait_until(lambda: file.stat().st_size == 128 * 2**20, "the volume to grow")
+
+
+@pytest.mark.long
+def test_a_node_without_an_agent_stays_in_quarantine_until_it_is_lifted(cluster, scene):
+    def keep_agents_off(*nodes):
+        field = {"key": "metadata.name", "operator": "NotIn", "values": nodes}
+        rule = {
+            "requiredDuringSchedulingIgnoredDuringExecution": {
+                "nodeSelectorTerms": [{"matchFields": [field]}]
+            }
+        }
+        spec = {"affinity": {"nodeAffinity": rule} if nodes else None}
+        cluster.patch("daemonset", "flexdriver-node", {"spec": {"template": {"spec": spec}}}, "flexdriver")
+
+    app = start(scene, "db")
+    cluster.wait_for_pod(app, scene.old)
+    keep_agents_off(scene.old.name)
+    try:
+        missing = says(cluster, ["doctor"], "runs no flexdriver installer and agent")
+        assert "flexdriver-node" in follow(cluster, missing).stdout
+        cluster.flexdriver("fence", scene.old.name, "--yes")
+        follow(cluster, says(cluster, ["doctor"], "still in quarantine", "failover lift"))
+        assert not cluster.is_quarantined(scene.old)
+    finally:
+        keep_agents_off()

@@ -1,5 +1,7 @@
 """Harm needs positive evidence, and a fence is observed: the controller's half."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
@@ -13,6 +15,7 @@ from flexdriver.controller.registrar import Registrar
 from flexdriver.errors import RefusedError
 from flexdriver.kube.objects import Node, PersistentVolumeClaim, Pod
 from flexdriver.kube.records import NodeRecord
+from tests.e2e.admin.asking import command_of
 from tests.unit.controller.failover import objects
 from tests.unit.controller.records import NODES
 
@@ -163,6 +166,7 @@ def test_repairs_on_more_than_three_nodes_wait_for_the_admin(make_cluster, count
         assert len(cluster.array.maps) == count
         assert cluster.said("stray-a", "DriftStopped")
         assert "repairs on a, b, c, d would go past the budget" in doctor(cluster)
+        assert "if the repairs are right: flexdriver failover resume" in doctor(cluster)
         cluster.perform(Resume())
         cluster.run(65)
     assert (cluster.array.maps, doctor(cluster)) == ({}, "[]")
@@ -207,8 +211,10 @@ class TestStorageThatCannotFence:
             cluster.attach("db", "b")
 
         (record,) = cluster.api.store.all("volumerecords")
-        assert f"kubectl patch volumerecord {record}" in doctor(cluster)
-        cluster.api.store.patch("volumerecords", record, {"spec": {"machine": None}})
+        (finding,) = cluster.perform(InspectStorage()).findings
+        *command, patch = command_of(finding.remedy)
+        assert command == ["kubectl", "patch", "volumerecord", record, "--type", "merge", "-p"]
+        cluster.api.store.patch("volumerecords", record, json.loads(patch))
         assert cluster.attacher.detach("db", "a")
 
     @pytest.mark.parametrize("earlier_use", [False, True])
