@@ -3,6 +3,7 @@
 A remedy that has a command ends with it, ready to be pasted.
 """
 
+import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
@@ -11,7 +12,7 @@ from msgspec import Struct
 from flexdriver.admin import faults
 from flexdriver.admin.cluster_state import ClusterState, condition
 from flexdriver.admin.storage import BACKEND_REMEDY
-from flexdriver.controller.provisioning.claims import ORIGIN
+from flexdriver.controller.provisioning.claims import ORIGIN, SELECTED_NODE
 from flexdriver.controller.provisioning.grower import OWED
 from flexdriver.errors import AbsentError, DisputedError
 from flexdriver.findings import Finding, Level
@@ -92,29 +93,49 @@ def obstacles(cluster: ClusterState, subject: Object) -> list[Obstacle]:
 def _of_pod(cluster: ClusterState, pod: Pod, only: str = "") -> Iterator[Obstacle]:
     if pod.status.phase in ("Succeeded", "Failed"):
         return
-    bound = []
+    bound: list[PersistentVolume] = []
     for key in [only] if only else pod.claims:
         claim = cluster.claims.get(key)
         if claim is None:
-            yield _Cause(f"the claim {key} does not exist", "create it, or correct the pod").at("bind", pod)
+            yield _no_claim(cluster, key).at("bind", pod)
             return
         found = list(_of_claim(cluster, claim))
         yield from found
-        if pv := cluster.pv_of(claim):
-            bound.append(pv)
+        if claim.status.phase == "Bound":
+            bound += filter(None, [cluster.pv_of(claim)])
         elif found:
+            return
+        elif pod.spec.node_name and SELECTED_NODE not in claim.metadata.annotations:
+            text = f"the claim {key} waits for the scheduler, which the pod's nodeName passes by"
+            yield _Cause(text, "choose its node with a nodeSelector instead").at("provision", pod)
             return
     scheduled = condition(pod.status.conditions, "PodScheduled")
     since = scheduled.last_transition_time if scheduled else None
     if not pod.spec.node_name:
         yield _unscheduled(cluster, scheduled.message if scheduled else "").at("schedule", pod, since)
         return
-    ours = (pv for pv in bound if cluster.is_ours(pv.driver))
+    ours = [pv for pv in bound if cluster.is_ours(pv.driver)]
     stuck = list(dict.fromkeys(filter(None, (_of_use(cluster, pod, pv, since) for pv in ours))))
     yield from stuck
+    if not stuck and any(pv.spec.volume_mode != "Block" for pv in ours) and _may_lack_a_group(cluster, pod):
+        text = "its container keeps failing, and with no fsGroup only root may write to a new volume"
+        remedy = "if its log says 'Permission denied', set the pod's securityContext.fsGroup to its group"
+        yield _Cause(text, remedy, "warning").at("run", pod, since)
     if not stuck and (outlook := cluster.outlooks.get(pod.key)) and outlook.is_at_risk:
         cause = _Cause(f"would not fail over: {outlook.why}", outlook.remedy, "warning")
         yield cause.at(FAILOVER_STEP, pod)
+
+
+def _no_claim(cluster: ClusterState, key: str) -> _Cause:
+    name = key.partition("/")[2]
+    if other := next((claim for claim in cluster.claims.values() if claim.name == name), None):
+        return _Cause(f"there is no claim {key}, but {other.key}", "put the claim in the pod's namespace")
+    return _Cause(f"the claim {key} does not exist", "create it, or correct the pod")
+
+
+def _may_lack_a_group(cluster: ClusterState, pod: Pod) -> bool:
+    is_failing = not faults.is_ready(pod) and cluster.last_warning(pod, ("BackOff",), "restarting")
+    return bool(is_failing) and pod.spec.security_context.fs_group is None
 
 
 def _unscheduled(cluster: ClusterState, message: str) -> _Cause:
@@ -124,6 +145,10 @@ def _unscheduled(cluster: ClusterState, message: str) -> _Cause:
         return _Cause(f"{quarantined[0]} {finding.message}; the scheduler says: {message}", finding.remedy)
     if not message:
         return _Cause("the scheduler has not placed it", _WAIT, "warning")
+    if "persistent volumes to bind" in message or re.search("(?i)volume('s)? node affinity", message):
+        return _Cause(
+            message, "a node needs the labels of its class's allowedTopologies, or its PV's nodeAffinity"
+        )
     return _Cause(message, "make room on a node, or change what the pod asks for")
 
 
@@ -245,13 +270,18 @@ def _not_mounted(cluster: ClusterState, pod: Pod, pv: PersistentVolume) -> _Caus
     # Once it is staged, only a failure to show it in the pod's folder can still hold.
     about = f'{"SetUp failed for " if staged and pv.spec.volume_mode != "Block" else ""}volume "{pv.name}"'
     if message := cluster.last_warning(pod, ("FailedMount", "FailedMapVolume"), about):
+        if "Unknown parameter" in message:
+            return _Cause(message, f"correct the mount options of the PV {pv.name}, and of its class")
         return _Cause(message, f"do as the message says; {_logs(cluster, 'node')}")
     if staged:
         return None
     for finding in faults.node_faults(cluster, node):
         if finding.level == "error":
             return _from_finding(finding)
-    return _Cause(f"kubelet on {node} has not mounted {pv.name} yet", _WAIT, "warning")
+    text = f"kubelet on {node} has not mounted {pv.name} yet"
+    if message := cluster.last_warning(pod, ("FailedMount",)):
+        return _Cause(f"{text}; it last said: {message}", "if that lasts, correct the pod", "warning")
+    return _Cause(text, _WAIT, "warning")
 
 
 def _is_mounted(cluster: ClusterState, node: str, pv: PersistentVolume) -> bool:
@@ -264,6 +294,14 @@ def _is_mounted(cluster: ClusterState, node: str, pv: PersistentVolume) -> bool:
 def _of_claim(cluster: ClusterState, claim: PersistentVolumeClaim) -> Iterator[Obstacle]:
     if claim.status.phase == "Bound":
         yield from _of_growth(cluster, claim)
+        ending = claim.metadata.deletion_timestamp
+        if ending and any(not pod.metadata.deletion_timestamp for pod in cluster.users(claim)):
+            text = "it has been deleted: it goes when its pods do, and no new pod can have it"
+            keep = """'{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'"""
+            remedy = (
+                f"stop its pods; to keep its data, first: kubectl patch pv {claim.spec.volume_name} -p {keep}"
+            )
+            yield _Cause(text, remedy, "warning").at("delete", claim, ending)
         return
     name, wanted = claim.class_name, claim.spec.volume_name
     storage_class = cluster.classes.get(name)

@@ -64,7 +64,7 @@ def node_faults(cluster: ClusterState, node: str) -> Iterator[Finding]:
         yield Finding("error", subject, "runs no flexdriver installer and agent", remedy)
         return
     for pod in own:
-        if not _is_ready(pod):
+        if not is_ready(pod):
             yield _not_ready(cluster, pod)
     if record is None:
         return
@@ -196,6 +196,6 @@ def _on(node: str, finding: Finding) -> Finding:
     return Finding(finding.level, f"{finding.subject} on {node}", finding.message, finding.remedy)
 
 
-def _is_ready(pod: Pod) -> bool:
+def is_ready(pod: Pod) -> bool:
     ready = condition(pod.status.conditions, "Ready")
     return ready is not None and ready.status == "True"

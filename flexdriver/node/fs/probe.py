@@ -52,7 +52,7 @@ def read_edges(device: Path) -> Edges:
     """
     size = size_of(device) // _BLOCK * _BLOCK
     if size < EDGE:
-        raise RefusedError(f"not formatting {device}: it has only {size} bytes")
+        raise RefusedError(f"not formatting {device}: it has only {size} bytes; ask for 2Mi or more")
     with _scratch_file() as copy:
         head, tail = (_copy(device, copy, offset) for offset in (0, size - EDGE))
         all_zeros = head == tail == bytes(EDGE)

@@ -259,3 +259,42 @@ def test_a_node_without_an_agent_stays_in_quarantine_until_it_is_lifted(cluster,
         assert not cluster.is_quarantined(scene.old)
     finally:
         keep_agents_off()
+
+
+@pytest.mark.long
+def test_a_newcomers_mistakes_are_named(cluster, scene):
+    def add(suffix, script=manifests.IDLE, size="64Mi", like=None, **options):
+        name = scene.name(suffix)
+        cluster.apply(
+            manifests.storage_class(name, cluster.driver, **like or {}), manifests.claim(name, size, name)
+        )
+        return manifests.deployment(name, [name], script, terminationGracePeriodSeconds=1, **options)
+
+    late = {"volumeBindingMode": "WaitForFirstConsumer"}
+    nowhere = [{"matchLabelExpressions": [{"key": "topology.kubernetes.io/zone", "values": ["moon"]}]}]
+    cluster.apply(
+        add("user", "mkdir /data/pg && sleep 999", securityContext={"runAsUser": 999}),
+        add("pinned", like=late, nodeName=scene.old.name),
+        add("zone", like={**late, "allowedTopologies": nowhere}),
+        add("option", like={"mountOptions": ["noatme"]}),
+        manifests.as_raw_block(add("device")),
+        add("tiny", size="10m"),
+        add("deleted"),
+    )
+    for suffix, cause, remedy in [
+        ("user", "keeps failing", "fsGroup"),
+        ("pinned", "nodeName", "nodeSelector"),
+        ("zone", "persistent volumes to bind", "allowedTopologies"),
+        ("option", "noatme", "mount options of the PV"),
+        ("tiny", "ask for 2Mi or more", ""),
+        ("device", "volumeDevices", "correct the pod"),
+    ]:
+        all_say(cluster, f"pvc/{scene.name(suffix)}", cause, remedy)
+
+    cluster.wait_for_pod(claim := scene.name("deleted"))
+    pv = cluster.pv_of(claim)
+    cluster.delete("persistentvolumeclaim", claim)
+    follow(cluster, all_say(cluster, f"pvc/{claim}", "it has been deleted"))
+    cluster.delete("deployment", claim)
+    wait_until(lambda: cluster.get("persistentvolume", pv)["status"]["phase"] == "Released", "the PV to stay")
+    assert (cluster.volumes / f"{pv}.img").exists()

@@ -161,3 +161,9 @@ def test_the_drill_says_that_storage_cannot_fence_and_makes_nothing():
     cluster.report.drivers[DRIVER] = Storage("gluster", "gluster-block", can_fence=False)
     with pytest.raises(RefusedError, match="the backend gluster cannot fence"):
         Drill(None, cluster, "", 1, ("", ""))
+
+
+def test_a_claim_in_another_namespace_is_pointed_out():
+    cluster = cluster_with(pods=[objects.pod("db", "data", namespace="shop")])
+    (obstacle,) = obstacles(cluster, cluster.pods["shop/db"])
+    assert obstacle.cause == "there is no claim shop/data, but ns/data"
