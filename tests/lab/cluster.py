@@ -46,8 +46,7 @@ class Cluster(Kube):
         # Every machine sees `share` at the same path as the host does.
         self.share = self.folder / "share"
         self.pool = self.share / "pool"
-        # Named after the lab, so that the keeper knows its loop devices from any other's. It is not the
-        # pool's root, whose name the kernel drops from a file's path once the opener's container has gone.
+        # Named after the lab, so that the keeper knows its loop devices from any other's.
         self.volumes = self.pool / f"volumes-{self.folder.name}"
         self.mounts = [
             (plan["kubernetes"], "/opt/kubernetes", "ro"),

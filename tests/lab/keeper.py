@@ -15,9 +15,14 @@ from tests.lab.tools import run
 def loop_devices(folder):
     """The name of the file behind each loop device, for files in the folder of this name.
 
-    The kernel gives a path as the process that opened it saw it, so only the end is compared.
+    The kernel gives a path as the process that opened it saw it, so only the end is compared. Once the
+    opener's container has gone, even that can be missing, and the file is known by its inode.
     """
-    devices = {}
+    names = {}
+    for file in folder.glob("*.img"):
+        with suppress(FileNotFoundError):
+            names[(status := file.stat()).st_dev, status.st_ino] = file.name
+    devices = {str(each.path): names[each.file] for each in loopdev.scan() if each.file in names}
     for attribute in Path("/sys/block").glob("loop*/loop/backing_file"):
         with suppress(OSError):  # Devices come and go.
             file = Path(attribute.read_text().strip())
