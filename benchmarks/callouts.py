@@ -9,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +21,8 @@ BASELINES = Path(__file__).with_name("baselines")
 OPTIONS = options("data")
 ROUNDS = 30
 CALLS_PER_ROUND = 50
+OTHER_MOUNTS = 10_000
+_MS_BIND = 4096
 
 
 def report(title, ours, baseline, baseline_name):
@@ -104,6 +107,36 @@ def measure_mounting(machine):
     return report("waitforattach + mountdevice + mount, wall time", ours, baseline, "bash and jq")
 
 
+def time_two_calls(machine):
+    """Return the wall time of mount and unmountdevice."""
+    staging, pod, spent = machine.root / "mounts/data", machine.root / "pods/uid/data", 0
+    with attached(machine, os.uname().nodename) as locator:
+        device = call(machine.driver, "waitforattach", locator, OPTIONS)["device"]
+        call(machine.driver, "mountdevice", staging, device, OPTIONS)
+        for arguments in ("mount", pod, OPTIONS), ("unmount", pod), ("unmountdevice", staging):
+            started = time.perf_counter()
+            assert call(machine.driver, *arguments)["status"] == "Success"
+            spent += (time.perf_counter() - started) * (arguments[0] != "unmount")
+    return spent
+
+
+def measure_crowding(machine):
+    """The other mounts have paths as long as kubelet's, and go with their parent."""
+    libc, crowd, crowded, alone = ctypes.CDLL(None), machine.root / "crowd", [], []
+    crowd.mkdir()
+    for _ in range(ROUNDS // 3):
+        alone.append(time_two_calls(machine))
+        succeed("mount", "--make-private", "-t", "tmpfs", "crowd", crowd)
+        try:
+            for _ in range(OTHER_MOUNTS):
+                (path := crowd / f"{uuid.uuid4()}-volumes-kubernetes.io~projected-kube-api-access").mkdir()
+                assert libc.mount(bytes(path), bytes(path), None, _MS_BIND, None) == 0
+            crowded.append(time_two_calls(machine))
+        finally:
+            succeed("umount", "--lazy", crowd)
+    return report("mount + unmountdevice among other mounts, wall time", crowded, alone, "none")
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         bundle = build(PROJECT, Path(scratch, "bundle"))
@@ -112,6 +145,7 @@ def main():
         size = int(succeed("du", "--summarize", "--block-size=1", node.folder).split()[0])
         targets = {
             "Node call-outs / bash and jq": (measure_mounting(node), 1),
+            "10,000 other mounts / none": (measure_crowding(node), 2),
             "isattached / Go": (measure_isattached(Machine(Path(scratch, "master")), bundle), 1),
             "Bundle on disk, MiB": (size / 2**20, 40),
         }

@@ -208,6 +208,12 @@ class Pod(Object, frozen=True):
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 
+    def __post_init__(self) -> None:
+        """Others' annotations can be most of a pod's size, and the controller keeps every pod."""
+        annotations = self.metadata.annotations
+        for key in [key for key in annotations if not key.startswith(PREFIX)]:
+            del annotations[key]
+
     @property
     def claims(self) -> list[str]:
         """The keys of the claims that it uses."""

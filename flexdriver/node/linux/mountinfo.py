@@ -76,10 +76,18 @@ def _unescape(field: bytes) -> str:
 
 
 def read() -> list[Mount]:
-    table = parse(Path("/proc/self/mountinfo").read_bytes())
-    return [
-        _of_node(mount) if mount.fs_type == "devtmpfs" and mount.root != "/" else mount for mount in table
-    ]
+    return _having(_lines(), b"")
+
+
+def _lines() -> list[bytes]:
+    return Path("/proc/self/mountinfo").read_bytes().split(b"\n")
+
+
+def _having(lines: list[bytes], *texts: bytes) -> list[Mount]:
+    """Parse only the lines that have one of these. A busy node has thousands."""
+    wanted = {line for text in texts for line in lines if text in line}
+    table = parse(b"\n".join(line for line in lines if line in wanted))
+    return [_of_node(each) if each.fs_type == "devtmpfs" and each.root != "/" else each for each in table]
 
 
 def _of_node(mount: Mount) -> Mount:
@@ -98,7 +106,8 @@ def canonical(path: Path) -> Path:
 def mount_at(path: Path) -> Mount | None:
     """Return the mount that is visible at a canonical path."""
     wanted = str(path)
-    stack = [mount for mount in read() if mount.path == wanted]
+    unescaped = max(re.split(rb"[\s\\#]", os.fsencode(wanted)), key=len)
+    stack = [mount for mount in _having(_lines(), unescaped) if mount.path == wanted]
     covered = {mount.parent for mount in stack}
     return next((mount for mount in reversed(stack) if mount.id not in covered), None)
 
@@ -108,8 +117,13 @@ def mounts_of(devices: set[int], besides: Path | None = None) -> list[Mount]:
 
     Where a folder is visible at two paths, as kubelet's often is, each mount below it is listed twice.
     """
-    table = read()
-    by_id = {mount.id: mount for mount in table}
+    lines = _lines()
+    numbers = (b" %d:%d " % (os.major(each), os.minor(each)) for each in devices)
+    found = [mount for mount in _having(lines, b" - devtmpfs ", *numbers) if mount.device in devices]
+    parents = tuple({b"%d " % each.parent for each in found})
+    by_id = {
+        mount.id: mount for mount in map(_parse_line, (line for line in lines if line.startswith(parents)))
+    }
 
     def place(mount: Mount) -> tuple[int, str]:
         if parent := by_id.get(mount.parent):
@@ -117,6 +131,5 @@ def mounts_of(devices: set[int], besides: Path | None = None) -> list[Mount]:
             return parent.device, os.path.normpath(os.path.join(parent.root, below))
         return 0, mount.path
 
-    found = [mount for mount in table if mount.device in devices]
     skipped = {place(mount) for mount in found if mount.path == str(besides)}
     return [mount for mount in found if place(mount) not in skipped]

@@ -16,7 +16,7 @@ def cluster(private_mounts):
 
 
 def test_a_full_pool_and_the_file_system_that_it_shut_down_are_named(cluster):
-    cluster.add_volume("db", "320Mi", fs_type="xfs")
+    cluster.add_volume("db")
     cluster.apply(manifests.deployment("db", ["db"], terminationGracePeriodSeconds=1))
     pod = cluster.wait_for_pod("db")
     cluster.exec(pod.name, "echo kept >/data/file; sync")

@@ -56,9 +56,9 @@ def start(informer):
 @pytest.mark.parametrize("text", ["a\x85b", "a\u2028b\u2029", "\x85" * 100_000], ids=["NEL", "LS", "long"])
 def test_a_frame_ends_at_a_line_feed_alone(server, informer, text):
     start(informer)
-    server.put(pod("db", annotations={"note": text}))
+    server.put(pod("db", annotations={"flexdriver.io/note": text}))
     until(lambda: informer.get("ns/db"))
-    assert informer.get("ns/db").metadata.annotations == {"note": text}
+    assert informer.get("ns/db").metadata.annotations == {"flexdriver.io/note": text}
     assert server.full_lists == 1
 
 

@@ -161,3 +161,8 @@ def test_which_pods_a_dead_mount_restarts():
     )
     assert not is_clean(seen, {use("x"), use("y")}, stays)
     assert is_clean(seen, {use("y")}, stays)
+
+
+def test_a_pod_keeps_only_our_annotations():
+    (kept,) = view(pod("db", annotations={**OPT_OUT, "last-applied": "x" * 10_000})).pods
+    assert kept.metadata.annotations == OPT_OUT
