@@ -67,3 +67,21 @@ def test_an_adopted_volume_ends_in_a_claim_and_outlives_it(cluster, scene, tmp_p
     scene.remove_workloads()
     wait_until(lambda: not cluster.get("persistentvolume", app), "the PV to go")
     assert (cluster.volumes / f"{app}.img").exists()
+
+
+def test_the_volume_commands_take_a_claim(cluster, scene):
+    def run(*arguments):
+        return json.loads(cluster.flexdriver("volume", *arguments, "--json").stdout)
+
+    claim = scene.name("db")
+    cluster.apply(manifests.storage_class(claim, cluster.driver), manifests.claim(claim, "64Mi", claim))
+    pv = cluster.pv_of(claim)
+
+    assert run("expand", f"pvc/{claim}", "-n", "default", "--size", "80Mi")["name"] == pv
+    assert run("create", scene.prefix, "--from", f"default/{claim}")["size"] == 80 * 2**20
+    assert run("delete", scene.prefix)["existed"]
+    for reference, cause in (
+        (f"default/{claim}", "belongs to the PV"),
+        (f"shop/{claim}", f"claim shop/{claim}"),
+    ):
+        assert cause in cluster.flexdriver("volume", "delete", reference, check=False).stderr
