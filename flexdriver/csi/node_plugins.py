@@ -34,7 +34,7 @@ class NodePlugins:
             self._config = config
         for path, service in self._services.items():
             try:
-                service.socket.listen()
+                service.offer()
                 self._errors.pop(path, None)
             except (OSError, RuntimeError) as error:
                 cause = describe(error) if isinstance(error, OSError) else str(error)
@@ -49,7 +49,7 @@ class NodePlugins:
             if cause := self._errors.get(path):
                 yield Finding("error", "CSI", f"cannot offer {driver} to kubelet: {cause}", where)
             elif service.refusal:
-                remedy = "mend that; kubelet tries again within two minutes"
+                remedy = "mend that; it is offered again every few seconds"
                 yield Finding("error", "CSI", f"kubelet has refused {driver}: {service.refusal}", remedy)
             elif service.refusal is None:
                 yield Finding(

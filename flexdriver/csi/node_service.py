@@ -1,6 +1,7 @@
 """The Node service for one backend, and its registration with kubelet."""
 
 import logging
+import time
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
@@ -24,6 +25,7 @@ MAX_VOLUMES = PREFIX + "max-volumes"
 
 _CAPABILITIES = {"stage": 1, "statistics": 2, "expand": 3, "condition": 4, "ReadWriteOncePod": 5}
 _BYTES, _INODES = 1, 2
+_REGISTER_SECONDS = 10
 _BLOCK_FILE = "device"
 """Where a raw block volume is staged, within its staging folder."""
 
@@ -38,6 +40,8 @@ class NodeService:
         self.backend = backend
         self.refusal: str | None = None
         """Why kubelet did not register it; empty if it did, and None until it has said."""
+        self._asked_at: float | None = None
+        """When kubelet began a registration that has not succeeded."""
         self._read_node = read_node
         volume, target = attrgetter("volume_id"), attrgetter("target_path")
         methods = [
@@ -54,11 +58,21 @@ class NodeService:
         ]
         self.socket = GrpcSocket(path, [*identity_methods(backend.csi_driver), *methods])
 
+    def offer(self) -> None:
+        """After a failure, such as with the API server away, kubelet tries again only with a new socket."""
+        if (asked_at := self._asked_at) is not None and time.monotonic() - asked_at > _REGISTER_SECONDS:
+            self._asked_at = None
+            self.socket.close()
+        self.socket.listen()
+
     def introduce(self, request: m.Empty) -> m.RegistrationInfo:
+        self._asked_at = time.monotonic()
         return m.RegistrationInfo("CSIPlugin", self.backend.csi_driver, str(self.socket.path), ["1.0.0"])
 
     def note(self, request: m.RegistrationStatus) -> m.Empty:
         self.refusal = "" if request.plugin_registered else request.error or "it gave no reason"
+        if request.plugin_registered:
+            self._asked_at = None
         log.info("kubelet has %s %s", "refused" if self.refusal else "registered", self.backend.csi_driver)
         return m.Empty()
 

@@ -217,6 +217,21 @@ def test_a_restart_of_the_agent_disturbs_no_mount_and_brings_the_nodes_zone_and_
     assert cluster.mounted_on(app) == [scene.new]
 
 
+@pytest.mark.long
+def test_an_agent_that_starts_while_the_api_server_is_away_is_registered_later(cluster, scene):
+    def refusals():
+        logs = scene.old.path("/var/log/pods").glob("flexdriver_*/agent/*.log")
+        return sum(log.read_text().count("kubelet has refused") for log in logs)
+
+    cluster.stop_api_server()
+    assert cluster.kill_agent(scene.old)
+    wait_until(lambda: refusals() >= 2, "kubelet to give up")
+    cluster.start_api_server()
+
+    app, _ = scene.start_writer()
+    scene.recorder.check(app)
+
+
 def test_a_rebooted_node_gets_its_volume_back(cluster, scene):
     app, pod = scene.start_writer()
     cluster.annotate("node", scene.old.name, {"flexdriver.io/failover": "false"})

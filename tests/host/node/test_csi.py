@@ -245,6 +245,19 @@ def test_doctor_hears_of_a_driver_that_kubelet_has_not_taken(kubelet):
     assert findings() == []
 
 
+@pytest.mark.parametrize("outcome", [True, False, None], ids=["registered", "refused", "not told"])
+def test_a_registration_that_did_not_succeed_gets_a_new_socket(kubelet, outcome, monkeypatch):
+    monkeypatch.setattr("flexdriver.csi.node_service._REGISTER_SECONDS", -1)
+    os.link(kubelet.path, first := kubelet.folder / "first")
+    kubelet.call("/pluginregistration.Registration/GetInfo", m.Empty(), m.RegistrationInfo)
+    if outcome is not None:
+        kubelet.call(
+            "/pluginregistration.Registration/NotifyRegistrationStatus", m.RegistrationStatus(outcome)
+        )
+    kubelet.plugins.follow(kubelet.config)
+    assert first.samefile(kubelet.path) == bool(outcome)
+
+
 def test_a_socket_that_was_deleted_comes_back_and_stays_while_it_has_mounts(machine, kubelet):
     volume = machine.volume().attach()
     kubelet.path.unlink()
