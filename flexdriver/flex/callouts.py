@@ -154,6 +154,7 @@ def _attacher(config: Config, backend_config: BackendConfig, node_is_clean: bool
 
 def _on_node(call: Call, config: Config, backend_name: str | None) -> Reply:
     from flexdriver.flex import ubiquity
+    from flexdriver.flex.restaging import skipped_staging
     from flexdriver.node import service
     from flexdriver.node.linux.mountinfo import canonical
     from flexdriver.node.state import StateFile
@@ -175,7 +176,7 @@ def _on_node(call: Call, config: Config, backend_name: str | None) -> Reply:
             backend, path = config.backend(backend_name), canonical(parse_path(target))
             options = parse_options(text)
             file = StateFile.of(config.state_dir, backend.name, options.pv)
-            if skipped := ubiquity.skipped_staging(file, path, options):
+            if skipped := skipped_staging(file, path, options):
                 service.stage(config, backend, options, skipped, None)
             service.publish(config, backend, options, path, make_way=ubiquity.drop_link)
         case "expandfs", text, _, target, size, _:

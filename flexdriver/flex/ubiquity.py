@@ -3,27 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from flexdriver._util.names import UBIQUITY_DRIVER
 from flexdriver.config import Config
-from flexdriver.flex.protocol import Options
 from flexdriver.node import staging
 from flexdriver.node.linux import mountinfo
 from flexdriver.node.state import StateFile
 from flexdriver.node.ubiquity import backend_of, is_volume_folder, transport_of
-
-
-def skipped_staging(file: StateFile, target: Path, options: Options) -> Path | None:
-    """Return kubelet's staging folder for one of Ubiquity's PVs, if nothing is staged yet.
-
-    kubelet took Ubiquity's "Not supported" for a mountdevice that worked, and sends no other until the
-    volume has left the node. It does send unmountdevice, if that folder is mounted.
-    """
-    if not (options.wwn and target.match(f"pods/*/volumes/{UBIQUITY_DRIVER.replace('/', '~')}/*")):
-        return None
-    state = file.read()
-    if state and state.staging and mountinfo.mount_at(Path(state.staging)):
-        return None
-    return target.parents[4] / "plugins/kubernetes.io/flexvolume" / UBIQUITY_DRIVER / "mounts" / options.pv
 
 
 def unmount(config: Config, target: Path) -> None:

@@ -146,6 +146,23 @@ def test_a_list_cuts_a_mounted_volume_and_its_remains_go_with_the_pod(agent, mac
     assert mountinfo.mount_at(lost.staging) is None
 
 
+def test_a_new_pod_gets_a_volume_that_was_cleared_away_though_kubelet_does_not_stage_it_again(agent, machine):
+    volume, kubelet = machine.volume(), machine.root / "kubelet"
+    volume.staging = kubelet / "plugins/kubernetes.io/flexvolume/flexdriver/loop/mounts" / volume.name
+    volume.pod = lambda name="pod": kubelet / "pods" / name / "volumes/flexdriver~loop" / volume.name
+    write_durably(volume.up() / "file", "kept")
+    volume.detach()
+    agent.clean("one")
+    machine.call("unmount", volume.pod())
+    soon(lambda: agent.volumes() == {}, "the removal of what was cut")
+    assert "not staged" in machine.refusal("mount", volume.pod(), volume.options())
+
+    assert (volume.attach().connect().mount() / "file").read_text() == "kept"
+
+    volume.down()
+    assert machine.mounts() == []
+
+
 def test_a_wrong_list_cuts_nothing_and_gets_no_answer_that_an_earlier_controller_would_map_on(agent, machine):
     volume = machine.volume()
     pod = volume.up()

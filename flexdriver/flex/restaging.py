@@ -1,0 +1,26 @@
+"""kubelet sends one mountdevice while a volume is on the node, and `mount` is not told its folder."""
+
+from pathlib import Path
+
+from flexdriver._util.names import UBIQUITY_DRIVER
+from flexdriver.flex.protocol import Options
+from flexdriver.node.linux import mountinfo
+from flexdriver.node.state import StateFile
+
+
+def skipped_staging(file: StateFile, target: Path, options: Options) -> Path | None:
+    """Return kubelet's staging folder, if kubelet counts on a mount there that does not exist.
+
+    Either the volume was cut off and cleared away between two pods, and has been attached again; or
+    kubelet took Ubiquity's "Not supported" for a mountdevice that worked. It does send unmountdevice,
+    if that folder is mounted.
+    """
+    if not target.match("pods/*/volumes/*~*/*"):
+        return None
+    state, driver = file.read(), target.parent.name.replace("~", "/")
+    if state and state.staging and mountinfo.mount_at(Path(state.staging)):
+        return None
+    folder = target.parents[4] / "plugins/kubernetes.io/flexvolume" / driver / "mounts" / options.pv
+    if options.wwn and driver == UBIQUITY_DRIVER:
+        return folder
+    return folder if state and state.phase == "connected" and folder.is_dir() else None
