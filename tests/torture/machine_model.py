@@ -311,7 +311,12 @@ SEAMS.put(
     iqns=lambda: (Machine.current.iqn,) if Machine.current.iqn else (),
     wwpns=tuple,
 )
-SEAMS.put(mountinfo, read=lambda: list(Machine.current.mounts.values()), canonical=lambda path: path)
+SEAMS.put(
+    mountinfo,
+    _lines=list,
+    _having=lambda *_: list(Machine.current.mounts.values()),
+    canonical=lambda path: path,
+)
 SEAMS.put(
     mounts,
     flush=lambda path: _require_flushed(Machine.current.mounts[str(path)].device_path()),

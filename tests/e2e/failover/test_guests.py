@@ -105,8 +105,18 @@ def test_the_drill_passes(cluster):
 
 
 def test_the_drill_fails_on_an_array_that_acknowledges_an_unmap_and_does_not_fence(cluster, monkeypatch):
-    for method in "unmap", "remove_host":
-        monkeypatch.setattr(cluster.storage, method, lambda *_: None)
+    def catch_up_and_remove(disk):
+        monkeypatch.undo()
+        for name, arguments in owed:
+            getattr(cluster.storage, name)(*arguments)
+        cluster.server.remove_disk(disk)
+
+    owed = []
+    for name in "unmap", "remove_host":
+        monkeypatch.setattr(
+            cluster.storage, name, lambda *arguments, name=name: owed.append((name, arguments))
+        )
+    monkeypatch.setattr(cluster.server, "remove_disk", catch_up_and_remove)
     result = cluster.flexdriver("drill", "--class", "san", "--size", "64Mi", check=False)
     assert result.returncode == 1
     assert "see its writes refused: THE STORAGE DOES NOT FENCE" in result.stdout
