@@ -20,10 +20,9 @@ from flexdriver.control.volumes import SnapshotFacts, Volumes
 from flexdriver.controller.provisioning import claims, identity
 from flexdriver.errors import AbsentError, BusyError, DriverError, InputError, RefusedError
 from flexdriver.kube.api import Api, ConflictError
-from flexdriver.kube.objects import PersistentVolume, PersistentVolumeClaim, StorageClass
+from flexdriver.kube.objects import OBJECT_NAME, PersistentVolume, PersistentVolumeClaim, StorageClass
 
 _BIND_SECONDS = 120
-_NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 
 
 class Offer(Struct, frozen=True):
@@ -141,13 +140,13 @@ def parse_claim(reference: str, namespace: str) -> tuple[str, str]:
     """reference is NAMESPACE/CLAIM, pvc/CLAIM or CLAIM."""
     prefix, _, name = reference.rpartition("/")
     namespace = namespace if prefix in ("", "pvc") else prefix
-    if not (re.fullmatch(_NAME, namespace) and re.fullmatch(_NAME, name)):
+    if not (re.fullmatch(OBJECT_NAME, namespace) and re.fullmatch(OBJECT_NAME, name)):
         raise InputError(f"{reference[:300]!r} is not NAMESPACE/CLAIM, in lower-case letters, digits and '-'")
     return namespace, name
 
 
 def require_pv_name(name: str) -> None:
-    if not re.fullmatch(_NAME, name):
+    if not re.fullmatch(OBJECT_NAME, name):
         raise InputError(f"{name[:300]!r} cannot be a PV's name; use lower-case letters, digits and '-'")
 
 

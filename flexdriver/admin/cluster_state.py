@@ -12,6 +12,7 @@ from flexdriver.admin.storage import InspectStorage, Storage, StorageReport
 from flexdriver.admin.tasks import run_in_controller
 from flexdriver.controller.failover.keys import quarantine_of
 from flexdriver.controller.failover.outlook import Outlook
+from flexdriver.controller.failover.view import is_unfinished
 from flexdriver.controller.leadership import master_of
 from flexdriver.errors import DriverError
 from flexdriver.findings import Finding
@@ -166,7 +167,7 @@ class ClusterState:
     def _pods_by_claim(self) -> dict[str, list[Pod]]:
         users: dict[str, list[Pod]] = {}
         for pod in self.pods.values():
-            if pod.status.phase not in ("Succeeded", "Failed"):
+            if is_unfinished(pod):
                 for key in pod.claims:
                     users.setdefault(key, []).append(pod)
         return users

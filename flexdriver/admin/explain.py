@@ -12,6 +12,7 @@ from msgspec import Struct
 from flexdriver.admin import faults
 from flexdriver.admin.cluster_state import ClusterState, condition
 from flexdriver.admin.storage import BACKEND_REMEDY
+from flexdriver.controller.failover.view import is_unfinished
 from flexdriver.controller.provisioning.claims import ORIGIN, SELECTED_NODE
 from flexdriver.controller.provisioning.grower import OWED
 from flexdriver.errors import AbsentError, DisputedError
@@ -91,7 +92,7 @@ def obstacles(cluster: ClusterState, subject: Object) -> list[Obstacle]:
 
 
 def _of_pod(cluster: ClusterState, pod: Pod, only: str = "") -> Iterator[Obstacle]:
-    if pod.status.phase in ("Succeeded", "Failed"):
+    if not is_unfinished(pod):
         return
     bound: list[PersistentVolume] = []
     for key in [only] if only else pod.claims:

@@ -23,10 +23,10 @@ from flexdriver.config import (
 )
 from flexdriver.controller.failover.settings import FailoverSettings
 from flexdriver.errors import DriverError, InputError
+from flexdriver.kube.objects import OBJECT_NAME
 from flexdriver.units import Duration
 
 _LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-_OBJECT_NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _MAX_CSI_NAME = 63
 _MAX_TIMEOUT = 30 * 365 * 86400  # Well within what the system's timers hold.
 _HOMES: dict[type[Struct], str] = {
@@ -77,7 +77,7 @@ def _check_tables(table: Table, config: Config) -> Iterator[str]:
                 f"cluster.namespace: {cluster.namespace[:80]!r} is not a namespace's name; use up to 63 "
                 "lower-case letters, digits and '-'"
             )
-        if not re.fullmatch(f"({_LABEL}/{_OBJECT_NAME})?", cluster.leader_lease):
+        if not re.fullmatch(f"({_LABEL}/{OBJECT_NAME})?", cluster.leader_lease):
             yield "cluster.leader_lease: no Lease can have that name, so every master's controller acts"
     if config.serves("csi"):
         _check_csi_names(config)
@@ -138,7 +138,7 @@ def _check_keys(table: Table, prefix: str, *parsed: Struct) -> Iterator[str]:
                     yield from _check_keys(written[name], f"{prefix}{key}.{name}.", each)
         elif isinstance(value, Duration) and key.endswith("timeout") and not 0 < value <= _MAX_TIMEOUT:
             raise InputError(f"{prefix}{key}: must be above zero, and at most 30 years")
-        elif key == "credentials_secret" and not re.fullmatch(f"({_OBJECT_NAME})?", value):
+        elif key == "credentials_secret" and not re.fullmatch(f"({OBJECT_NAME})?", value):
             yield f"{prefix}{key}: no Secret can have that name; use lower-case letters, digits, '-' and '.'"
 
 

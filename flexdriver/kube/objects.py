@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from flexdriver.config import FrontEndName
 from flexdriver.model import VolumeRef
 
+OBJECT_NAME = "[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 PREFIX = "flexdriver.io/"
 
 
