@@ -125,6 +125,9 @@ class Seen(Generic[T]):
     def note(self, found: T) -> None:
         self._labels[found.id.lower()] = dict(found.labels)
 
+    def labels_of(self, id: str) -> Mapping[str, str]:
+        return self._labels.get(id.lower(), {})
+
     def complete(self, listed: Sequence[T], tags: Mapping[str, str]) -> list[T]:
         """Return a list of those with these tags, plus any that it has wrongly left out."""
         for each in listed:

@@ -22,6 +22,7 @@ from flexdriver.backends.arrays.names import Disk, number
 from flexdriver.backends.arrays.protection import ProtectedError, means_protected
 from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Volume
 from flexdriver.backends.http import Http, Login, RejectedError, Reply, Token, path
+from flexdriver.backends.readings import lasting, reusable
 from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
@@ -117,6 +118,8 @@ class ConnectBackend(ListedArray[ConnectSettings]):
             context, url, ("username", "password"), self._log_in, prefix="Token ", keep_token=True
         )
         self._api = Http(_WHAT, url, settings, headers=headers, login=self._login)
+        self._seen: dict[str, Disk] = {}
+        """By WWN, from the latest list of all volumes."""
 
     # Volumes
 
@@ -152,7 +155,7 @@ class ConnectBackend(ListedArray[ConnectSettings]):
 
     def host(self, node: Node) -> Host:
         name = self.settings.hosts.get(node.name, node.name)
-        names: dict[int | None, str | None] = {host.id: host.name for host in self._hosts()}
+        names = self._host_names()
         if name not in names.values():  # To call it absent is to say that it holds nothing.
             for mapping in self._api.get("mappings", list[_Mapping]):
                 self._learn_host(mapping, names)
@@ -173,21 +176,26 @@ class ConnectBackend(ListedArray[ConnectSettings]):
         return [Holder(name, name) for name in names]
 
     def all_holders(self) -> dict[str, list[Holder]]:
-        return {
-            volume.name: [Holder(name, name) for name in luns] for volume, luns in self._luns_by_host_name()
-        }
+        mappings, names = self._api.get("mappings", list[_Mapping]), self._host_names()
+        found = self._luns_by_host_name(mappings, names, self.volumes())
+        return {volume.name: [Holder(name, name) for name in luns] for volume, luns in found}
 
     def held_by(self, host: Host) -> dict[str, Locator]:
+        mappings, names = self._api.get("mappings", list[_Mapping]), self._host_names()
+        mappings = [each for each in mappings if names.get(each.host, host.id) == host.id]
+        seen, wwns = self._seen, {each.wwn for each in mappings}
+        volumes = self._names.ours(seen[wwn] for wwn in wwns) if wwns <= seen.keys() else self.volumes()
         return {
             volume.name: self._locator(volume, luns[host.id] or 0)
-            for volume, luns in self._luns_by_host_name()
+            for volume, luns in self._luns_by_host_name(mappings, names, volumes)
             if host.id in luns
         }
 
     def map(self, volume: Volume, host: Host) -> None:
         # Spectrum Connect admits a second host, and its choice of a LUN number races with itself.
         with self._luns.lock(volume), self._luns.lock(host):
-            if already_mapped(volume, host, self.holders(volume)):
+            holders = [Holder(name, name) for name, _ in self._mappings_now(volume.name, volume.id)]
+            if already_mapped(volume, host, holders):
                 return
             body = {
                 "volume_id": volume.id,
@@ -225,7 +233,10 @@ class ConnectBackend(ListedArray[ConnectSettings]):
 
     def _disks(self, **only: str) -> list[Disk]:
         rows = self._api.get("volumes", list[_Volume], **only)
-        return [row.disk for row in rows if not row.is_pending_deletion]
+        disks = [row.disk for row in rows if not row.is_pending_deletion]
+        if not only:
+            self._seen = {disk.id.lower(): disk for disk in disks}
+        return disks
 
     def _make(self, label: str, body: dict[str, Any]) -> Disk:
         hint = (
@@ -254,6 +265,10 @@ class ConnectBackend(ListedArray[ConnectSettings]):
             raise InputError(f"{problem}; set service, in the class or the config, to one of: {choices}")
         return services[name]
 
+    def _host_names(self) -> dict[int | None, str | None]:
+        return {host.id: host.name for host in self._hosts()}
+
+    @lasting
     def _hosts(self, **only: str) -> list[_Host]:
         return self._api.get("hosts", list[_Host], **only)
 
@@ -266,31 +281,34 @@ class ConnectBackend(ListedArray[ConnectSettings]):
         return found[0]
 
     def _mappings(self, volume: Volume) -> list[tuple[str, _Mapping]]:
+        return self._recent_mappings(volume.name, volume.id)
+
+    @reusable
+    def _recent_mappings(self, volume: str, wwn: str) -> list[tuple[str, _Mapping]]:
+        return self._mappings_now(volume, wwn)
+
+    def _mappings_now(self, volume: str, wwn: str) -> list[tuple[str, _Mapping]]:
         """Return each of its mappings, with the host's name."""
         found = []
-        for row in self._api.get("mappings", list[_Mapping], volume=volume.id):
-            if row.wwn == volume.id.lower():
+        for row in self._api.get("mappings", list[_Mapping], volume=wwn):
+            if row.wwn == wwn.lower():
                 name = None if row.host is None else self._host_name(volume, row.host)
                 if not name:  # It may include any node, so none can be called detached.
-                    raise RefusedError(
-                        f"{volume.name} is mapped to {_NAMELESS}; remove that mapping on the array"
-                    )
+                    raise RefusedError(f"{volume} is mapped to {_NAMELESS}; remove that mapping on the array")
                 found.append((name, row))
         return found
 
-    def _host_name(self, volume: Volume, id: int) -> str | None:
+    def _host_name(self, volume: str, id: int) -> str | None:
         try:
-            return self._api.get(path("hosts", id), _Host).name
+            return self._host_names().get(id) or self._api.get(path("hosts", id), _Host).name
         except UnreachableError as error:
-            raise UnreachableError(
-                f"{volume.name} is mapped to a host that cannot be read: {error}"
-            ) from None
+            raise UnreachableError(f"{volume} is mapped to a host that cannot be read: {error}") from None
 
-    def _luns_by_host_name(self) -> list[tuple[Volume, dict[str, int | None]]]:
-        mappings = self._api.get("mappings", list[_Mapping])
-        names: dict[int | None, str | None] = {host.id: host.name for host in self._hosts()}
+    def _luns_by_host_name(
+        self, mappings: list[_Mapping], names: dict[int | None, str | None], volumes: list[Volume]
+    ) -> list[tuple[Volume, dict[str, int | None]]]:
         found: dict[str, tuple[Volume, dict[str, int | None]]] = {
-            each.id.lower(): (each, {}) for each in self.volumes()
+            each.id.lower(): (each, {}) for each in volumes
         }
         for mapping in mappings:
             if entry := found.get(mapping.wwn):

@@ -9,6 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from flexdriver._util.redaction import conceal
+from flexdriver.backends import readings
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Volume
 from flexdriver.control.holder_cache import HolderCache
 from flexdriver.control.host_queue import HostQueue
@@ -43,6 +44,7 @@ class Attacher:
         self.in_flight = InFlight(backend, site, clock)
         self._queues: dict[str, HostQueue] = {}
 
+    @readings.operation()
     def attach(self, options: VolumeRef, node: str) -> Locator:
         """Rule 1: give the volume to this node, unless any other host has it. Return its locator."""
         self.ports.check_acting()
@@ -58,7 +60,8 @@ class Attacher:
             access = self._finished_access(volume, host) if holders else None
             if access is None:
                 self._map(volume, host, resuming=bool(holders))
-                access = self.storage.access(volume, host)
+                with readings.next_step():  # The holders have just been read back.
+                    access = self.storage.access(volume, host)
             if access.chap:
                 conceal(access.chap.password)
             self._queue(host).protect(access.locator, host)
@@ -76,8 +79,10 @@ class Attacher:
 
     def is_attached(self, name: str, node: str) -> bool:
         """Rule 7: true may come from a recent list of all holders, but false takes a fresh read."""
-        if (cached := self.holder_cache.holder_of(name)) and self.ports.node_of_host(cached) == node:
-            return True
+        cached = self.holder_cache.holder_of(name)
+        return bool(cached and self.ports.node_of_host(cached) == node) or self.is_attached_now(name, node)
+
+    def is_attached_now(self, name: str, node: str) -> bool:
         try:
             holders = self.storage.holders(self.storage.find(name))
         except AbsentError:
@@ -108,6 +113,7 @@ class Attacher:
             if host := self._own_host(node):
                 self._queue(host).announce(host)
 
+    @readings.operation()
     def _take_from(self, pv: str, node: str, *, even_if_shared: bool) -> bool:
         """Rule 2: find the mapping from two names alone, as the PV and the Node may be gone."""
         self.ports.check_acting()
@@ -253,7 +259,8 @@ class Attacher:
             self.in_flight.end(node, token)
             raise
         try:
-            (self.storage.map if change == "map" else self._ask_to_unmap)(volume, host)
+            with readings.next_step():
+                (self.storage.map if change == "map" else self._ask_to_unmap)(volume, host)
         except UnreachableError:
             # A resumed map's host was listed before, so that it is listed now proves nothing.
             if resuming or not self._has_happened(change, volume, host):
@@ -268,7 +275,7 @@ class Attacher:
         finally:
             self.holder_cache.void(volume.name)
         self.in_flight.end(node, token)
-        return self._holders_if_any(volume, node)
+        return self.holder_cache.correct(volume.name, partial(self._holders_if_any, volume, node))
 
     def _ask_to_unmap(self, volume: Volume, host: Host) -> None:
         try:

@@ -17,7 +17,8 @@ class HolderCache:
         self._lock = threading.Lock()
         self._holders: dict[str, list[Holder]] = {}
         self._taken = float("-inf")
-        self._changed: dict[str, float] = {}
+        self._changed: dict[str, tuple[float, list[Holder]]] = {}
+        """When each volume was changed after the list's reading began, and who has been seen to hold it."""
         self._refreshing = threading.Lock()
         self._rest_until = float("-inf")
         self._complaint = ""
@@ -29,7 +30,7 @@ class HolderCache:
         with self._lock:
             if started >= self._taken:
                 self._holders, self._taken = holders, started
-                self._changed = {name: when for name, when in self._changed.items() if when >= started}
+                self._changed = {name: each for name, each in self._changed.items() if each[0] >= started}
         return holders
 
     def refresh(self) -> None:
@@ -52,14 +53,21 @@ class HolderCache:
     def void(self, volume: str) -> None:
         """Distrust, for this volume, every list whose reading has already begun."""
         with self._lock:
-            self._changed[volume] = self._clock()
+            self._changed[volume] = self._clock(), []
+
+    def correct(self, volume: str, read: Callable[[], list[Holder]]) -> list[Holder]:
+        """Read a volume's holders after `void`. They stand in for the list's, unless it is voided again."""
+        voided, holders = self._changed.get(volume), read()
+        with self._lock:
+            if voided and self._changed.get(volume) is voided:
+                self._changed[volume] = voided[0], holders
+        return holders
 
     def holder_of(self, volume: str) -> str | None:
         """Return the id of the volume's one holder, if the list is fresh enough to tell."""
         with self._lock:
-            holders = self._holders.get(volume, [])
-            fresh = self._is_fresh() and volume not in self._changed
-            return holders[0].id if fresh and len(holders) == 1 else None
+            holders = self._changed[volume][1] if volume in self._changed else self._holders.get(volume, [])
+            return holders[0].id if self._is_fresh() and len(holders) == 1 else None
 
     def _is_fresh(self) -> bool:
         return self._clock() - self._taken < MAX_AGE

@@ -167,10 +167,11 @@ class AzureBackend(Backend[api.Settings]):
         return self._holders(self._read(volume))
 
     def held_by(self, host: Host) -> dict[str, Locator]:
+        """The locators have the size 0: only a request for each disk would tell it."""
         machine = self._vm(host.id).read()
         luns = machine.luns if machine else {}
-        held = self._disks.among(luns)
-        return by_name((each.tags[NAME_TAG], each.id, _locator(each, luns[each.id.lower()])) for each in held)
+        held = self._disks.names_among(luns)
+        return by_name((name, id, _locator(id, 0, luns[id])) for id, name in held.items())
 
     def all_holders(self) -> dict[str, list[Holder]]:
         disks, unsettled = self._disks.all(), self._unsettled_vms()
@@ -187,7 +188,8 @@ class AzureBackend(Backend[api.Settings]):
         found = self._read(volume)
         if all(holder.id != host.id for holder in self._holders(found)):
             raise AbsentError(f"{volume.name} is not attached to {host.name}")
-        return Access(_locator(found, self._vm(host.id).lun_of(found, volume.name)))
+        lun = self._vm(host.id).lun_of(found, volume.name)
+        return Access(_locator(found.id, found.properties.size_gib * GIB, lun))
 
     def unmap(self, volume: Volume, host: Host) -> None:
         with only_time_outs_hang():
@@ -270,6 +272,6 @@ def _snapshot(found: Disk) -> Snapshot:
     return Snapshot(found.tags[NAME_TAG], found.id.lower(), found.tags.get(SOURCE_TAG, ""), size)
 
 
-def _locator(disk: Disk, lun: int) -> Locator:
+def _locator(id: str, size: int, lun: int) -> Locator:
     """A guest cannot ask a disk for its id, so this one only tells the node's volumes apart."""
-    return Locator.of("azure", digest(disk.id.lower(), 32), disk.properties.size_gib * GIB, lun=lun)
+    return Locator.of("azure", digest(id.lower(), 32), size, lun=lun)

@@ -1,7 +1,7 @@
 """The managed disks, or the snapshots, that one installation has in its resource group."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -19,6 +19,7 @@ from flexdriver.backends.cloud import (
     owner_tags,
     zone_for,
 )
+from flexdriver.backends.readings import reusable
 from flexdriver.errors import BusyError, DriverError, InputError, RefusedError, UnreachableError
 from flexdriver.units import GIB, round_up
 
@@ -37,6 +38,7 @@ class Resources:
         readable = re.sub("[^A-Za-z0-9_-]", "-", f"{installation}-{name}")[:67]
         return f"{self._arm.compute}/{self._collection}/{readable}-{digest(f'{installation}/{name}', 12)}"
 
+    @reusable
     def get(self, id: str) -> Disk | None:
         found = self._arm.get(id, Disk)
         if not found or found.state == "Deleting":
@@ -55,8 +57,13 @@ class Resources:
         found = self._seen.complete([], {**self._ours, key: value})
         return [each for each in found if name_in(each.tags, self._context)]
 
-    def among(self, ids: Iterable[str]) -> list[Disk]:
-        """Return ours among these lower-case ids."""
+    def names_among(self, ids: Collection[str]) -> dict[str, str]:
+        """Return the names of ours among these lower-case ids. One that has been seen is not read again."""
+        names = {id: name for id in ids if (name := name_in(self._seen.labels_of(id), self._context))}
+        others = self._read_each(id for id in ids if id not in names)
+        return names | {each.id.lower(): name_in(each.tags, self._context) for each in others}
+
+    def _read_each(self, ids: Iterable[str]) -> list[Disk]:
         folder = f"{self._arm.compute}/{self._collection}/".lower()
         found: list[Disk | None] = []
         unread: dict[str, DriverError] = {}

@@ -78,7 +78,7 @@ class CinderBackend(Backend[CinderSettings]):
         self._attacher: NovaAttacher | IscsiAttacher
         if settings.attach == "nova":
             self._attacher = NovaAttacher(
-                self._cloud, settings.servers, wait, detach_wait, settings.detach_fences
+                self._cloud, self._cinder, settings.servers, wait, detach_wait, settings.detach_fences
             )
             self.reuses_addresses = self.stale_devices_revive = False  # The hypervisor unplugs devices.
             self.stops_before_detach = True  # Nova holds one lock for a server's detaches and its stop.

@@ -14,6 +14,7 @@ from flexdriver._util.redaction import conceal, redact
 from flexdriver.backends.base import Holder
 from flexdriver.backends.cinder.login import OpenStack
 from flexdriver.backends.http import Http, Reply, path
+from flexdriver.backends.readings import reusable
 from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, UnreachableError
 
 POLL = 1.0
@@ -258,6 +259,7 @@ class Cinder:
                 found.append(msgspec.convert(row, Attachment))
         return found
 
+    @reusable
     def state(self, volume_id: str) -> State:
         reply = self.http.request("GET", "attachments/detail", params={"volume_id": volume_id})
         listed = field(reply, "attachments", list[Attachment])

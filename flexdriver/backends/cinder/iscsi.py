@@ -41,6 +41,8 @@ class IscsiAttacher:
         self._volumes = volumes
         self._index: dict[str, set[str]] = {}
         self._indexed = float("-inf")
+        self._locators: dict[str, Locator] = {}
+        """By attachment, from the latest list of all. A volume's own record does not say how to reach it."""
         self._wait = wait
         self._detach_wait = detach_wait
 
@@ -52,6 +54,13 @@ class IscsiAttacher:
 
     def all_holders(self, states: list[State]) -> list[list[Holder]]:
         self._make_index([state.record for state in states])
+        locators = {}
+        for state in states:
+            for attachment in state.attachments:
+                with suppress(DriverError):
+                    if attachment.status == "attached" and (connection := attachment.connection):
+                        locators[attachment.id] = _access(state.record, connection).locator
+        self._locators = locators
         return [state.holders() for state in states]
 
     def tag_for(self, host: Host) -> dict[str, str]:
@@ -65,6 +74,9 @@ class IscsiAttacher:
         return set(self._index.get(host.id, ()))
 
     def locator(self, state: State, host: Host) -> Locator | None:
+        for finished in State.of(state.record, []).held_by(host):
+            if known := self._locators.get(finished.id):
+                return known
         for attachment in state.held_by(host):
             connection = attachment.connection
             if not connection and attachment.status == "attached":  # Only the volume's record shows it.
@@ -117,6 +129,7 @@ class IscsiAttacher:
             state = self._cinder.state(volume_id)
             if held := {each.id for each in state.held_by(host)} - deleted:
                 for id in held:
+                    self._locators.pop(id, None)
                     self._cinder.remove("attachments", id)
                 deleted |= held
                 state = self._cinder.state(volume_id)

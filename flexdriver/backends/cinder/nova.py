@@ -77,10 +77,16 @@ class _Action(Struct):
 
 class NovaAttacher:
     def __init__(
-        self, cloud: OpenStack, servers: Mapping[str, str], wait: float, detach_wait: float, fences: bool
+        self,
+        cloud: OpenStack,
+        cinder: Cinder,
+        servers: Mapping[str, str],
+        wait: float,
+        detach_wait: float,
+        fences: bool,
     ) -> None:
         self._cloud = cloud
-        self._cinder = Cinder(cloud)
+        self._cinder = cinder
         self._servers = servers
         self._wait = wait
         self._detach_wait = detach_wait

@@ -57,6 +57,10 @@ class RateLimit:
         self._next = 0.0
         self._lock = threading.Lock()
 
+    def backlog(self) -> float:
+        """Return for how many seconds a call would wait."""
+        return max(0, self._next - self._credit - time.monotonic())
+
     def wait(self, limit: float = 60) -> None:
         with self._lock:
             now = time.monotonic()

@@ -1,6 +1,7 @@
 """IBM Storage Virtualize: SAN Volume Controller, FlashSystem and Storwize."""
 
 import re
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -21,13 +22,14 @@ from flexdriver.backends.arrays.names import Disk, Names
 from flexdriver.backends.base import Access, Backend, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
 from flexdriver.backends.ibm_svc.api import NAME_EXISTS, NO_SUCH_OBJECT, SvcApi, tolerating
 from flexdriver.backends.ibm_svc.hosts import SvcHosts, SvcSettings
-from flexdriver.backends.ibm_svc.volumes import SvcSnapshots, SvcVolumes
+from flexdriver.backends.ibm_svc.volumes import HostMapping, SvcSnapshots, SvcVolumes
 from flexdriver.errors import AbsentError, BusyError, InputError, RefusedError
 from flexdriver.findings import Finding
 from flexdriver.locator import Locator
 from flexdriver.units import MIB, round_up
 
 _MAX_LABEL = 63
+_TAKEN_LIFETIME = 5
 _NOT_MAPPED = "5842"
 _SCAFFOLD_MINUTES = 5  # The array removes the snapshot behind a clone even if this process dies.
 _PROVISIONING: dict[str, dict[str, bool]] = {
@@ -62,6 +64,8 @@ class SvcBackend(Backend[SvcSettings]):
         self._snapshots = SvcSnapshots(self._api)
         self._names = Names(context, _MAX_LABEL)
         self._luns = LunNumbers(context)
+        self._taken: dict[str, tuple[float, set[int]]] = {}
+        """Each host's LUN numbers, from the list that comes before its maps."""
 
     # Volumes
 
@@ -165,28 +169,26 @@ class SvcBackend(Backend[SvcSettings]):
         volumes = self.volumes()
         for uid, name in self._volumes.holders(volumes, self._hosts.names):
             names.setdefault(uid, []).append(name or "a host cluster")
+        self._hosts.refresh_ports()
         return {volume.name: _holders(names.get(volume.id, [])) for volume in volumes}
 
     def held_by(self, host: Host) -> dict[str, Locator]:
         """The locators have the size 0: only a request for each volume, or a list of all, would tell it."""
         luns: dict[str, dict[str, int]] = {}
-        rows = self._volumes.mappings_to(host.name)
+        rows = self._mappings_to(host)
         for row in rows:
             luns.setdefault(row.uid, {})[row.io_group] = row.lun or 0
         ours = self._names.ours(Disk(row.vdisk_name, row.uid, 0) for row in rows)
         return {each.name: self._locator(each, host, luns[each.id]) for each in ours}
 
     def map(self, volume: Volume, host: Host) -> None:
-        with self._luns.lock(host):
-            if already_mapped(volume, host, self.holders(volume)):
-                return
-            self._hosts.check_is_the_node(host)
-            if not self._hosts.ports(host, {volume.details.get("io_group", "")}):
-                self._require_port(volume, host, self._volumes.io_groups(volume))
-            taken = {row.lun for row in self._volumes.mappings_to(host.name) if row.lun is not None}
-            # Without `force`, the array itself refuses a second host.
-            lun = self._luns.choose(host, taken)
-            self._api.run("mkvdiskhostmap", volume.details["label"], host=host.name, scsi=lun)
+        """The array itself refuses a second host, as there is no `force`, and a number that is taken."""
+        if already_mapped(volume, host, self.holders(volume)):
+            return
+        self._hosts.check_is_the_node(host)
+        if not self._hosts.ports(host, {volume.details.get("io_group", "")}):
+            self._require_port(volume, host, self._volumes.io_groups(volume))
+        self._api.run("mkvdiskhostmap", volume.details["label"], host=host.name, scsi=self._choose_lun(host))
 
     def access(self, volume: Volume, host: Host) -> Access:
         rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
@@ -198,13 +200,14 @@ class SvcBackend(Backend[SvcSettings]):
         return access_by(self._locator(volume, host, luns), self.context, iqns)
 
     def unmap(self, volume: Volume, host: Host) -> None:
-        with self._luns.lock(host), suppress(AbsentError):
+        with suppress(AbsentError):
             rows = [row for row in self._volumes.mappings(volume) if row.host_name == host.id]
             if not rows:
                 return
             if rows[0].mapping_type == "shared":
                 raise _mapped_to_cluster(volume, rows[0].host_cluster_name)
-            self._luns.freed(host, {row.lun for row in rows if row.lun is not None})
+            with self._luns.lock(host):
+                self._luns.freed(host, {row.lun for row in rows if row.lun is not None})
             with tolerating(_NOT_MAPPED):
                 self._api.run("rmvdiskhostmap", rows[0].name, host=host.name)
 
@@ -232,6 +235,19 @@ class SvcBackend(Backend[SvcSettings]):
                 )
                 findings.append(Finding("error", subject, message, protection.REMEDY))
         return findings
+
+    def _mappings_to(self, host: Host) -> list[HostMapping]:
+        rows = self._volumes.mappings_to(host.name)
+        self._taken[host.id] = time.monotonic(), {row.lun for row in rows if row.lun is not None}
+        return rows
+
+    def _choose_lun(self, host: Host) -> int:
+        with self._luns.lock(host):
+            if time.monotonic() - self._taken.get(host.id, (float("-inf"),))[0] > _TAKEN_LIFETIME:
+                self._mappings_to(host)
+            taken = self._taken[host.id][1]
+            taken.add(lun := self._luns.choose(host, taken))
+        return lun
 
     def _references(self, name: str) -> list[str]:
         """Return what the array may call the volume of that name."""

@@ -4,13 +4,14 @@ import base64
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from flexdriver._util.batching import Batcher
 from flexdriver.backends.arrays.protection import ProtectedError, means_protected
 from flexdriver.backends.base import Context
 from flexdriver.backends.http import (
@@ -83,8 +84,14 @@ class SvcApi:
         # The array serves four tokens at a time, so every process on this machine shares one.
         keys = ("username", "password")
         self.login = Login(context, f"{url}/v1", keys, self._log_in, header="X-Auth-Token", keep_token=True)
-        rate = RateLimit(COMMANDS_PER_SECOND, burst=2)
-        self._http = Http(_WHAT, url, settings, login=self.login, rate=rate, expired=(401, 403))
+        self._rate = RateLimit(COMMANDS_PER_SECOND, burst=2)
+        self._http = Http(_WHAT, url, settings, login=self.login, rate=self._rate, expired=(401, 403))
+        self._waiting = Batcher[None, Any]()
+
+    def together(self, key: Hashable, read: Callable[[int], T]) -> T:
+        """Call read(number of callers) once for all who would otherwise queue at the rate limit."""
+        found: T = self._waiting.submit(key, None, lambda callers: read(len(callers)), self._rate.backlog())
+        return found
 
     def rows(self, kind: type[T], *words: str, **flags: Any) -> list[T]:
         """Run a list command. A single row may come without a list around it."""

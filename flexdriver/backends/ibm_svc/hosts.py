@@ -10,7 +10,8 @@ from msgspec import Struct, field
 from flexdriver.backends.arrays.luns import ArraySettings, portal
 from flexdriver.backends.base import Host, Node
 from flexdriver.backends.ibm_svc.api import NO_SUCH_OBJECT, CommandError, SvcApi, tolerating
-from flexdriver.errors import AbsentError, InputError, RefusedError
+from flexdriver.backends.readings import lasting
+from flexdriver.errors import AbsentError, DriverError, InputError, RefusedError
 
 _PORTS_LIFETIME = 60
 
@@ -71,7 +72,9 @@ class SvcHosts:
         self._settings = settings
         self._table = f"[backends.{backend}.hosts]"
         self._owners: dict[str, str] = {}  # Initiator to host name. Only a hint: each use is checked.
+        self._portsets: dict[str, str] = {}
         self._ports: dict[str, tuple[float, list[Port]]] = {}
+        """By portset, which is empty on firmware that has none."""
 
     def find(self, node: Node) -> Host:
         initiators = self._initiators(node)
@@ -117,13 +120,26 @@ class SvcHosts:
 
     def ports(self, host: Host, io_groups: Container[str]) -> list[Port]:
         """Return the host's ways into those I/O groups, with any that are down just now."""
-        read_at, ports = self._ports.get(host.id, (0, []))
-        if time.monotonic() - read_at > _PORTS_LIFETIME or not any(
-            each.io_group in io_groups for each in ports
-        ):
-            ports = sorted(set(self._read_ports(host)))
-            self._ports[host.id] = time.monotonic(), ports
+        if host.name not in self._portsets:
+            self._read(host.name)
+        portset = self._portsets.get(host.name, "")
+        ports = self._ports_of(portset, _PORTS_LIFETIME)
+        if not any(each.io_group in io_groups for each in ports):
+            ports = self._ports_of(portset, 0)
         return [port for port in ports if port.io_group in io_groups]
+
+    def refresh_ports(self) -> None:
+        """Called twice a minute, so that a failover need not read them."""
+        for portset in list(self._ports):
+            with suppress(DriverError):
+                self._ports_of(portset, _PORTS_LIFETIME / 4)
+
+    def _ports_of(self, portset: str, max_age: float) -> list[Port]:
+        read_at, ports = self._ports.get(portset, (float("-inf"), []))
+        if time.monotonic() - read_at >= max_age:
+            ports = self._api.together(("ports", portset), lambda _: sorted(set(self._read_ports(portset))))
+            self._ports[portset] = time.monotonic(), ports
+        return ports
 
     def _initiators(self, node: Node) -> set[str]:
         return {each.lower() for each in (node.wwpns if self._settings.transport == "fc" else node.iqns)}
@@ -140,17 +156,19 @@ class SvcHosts:
                     yield from (row.host_name for row in self._api.rows(_Login, "lshostiplogin", initiator))
         yield from self.names()
 
+    @lasting
     def _read(self, name: str) -> _Host | None:
         # The array would read digits as a host's number, and no host's name starts with one.
         if name[0].isdigit() or len(name) > 63:
             return None
         with tolerating(*NO_SUCH_OBJECT):
-            host = self._api.one(_Host, "lshost", name)
+            host = self._api.together(("host", name), lambda _: self._api.one(_Host, "lshost", name))
+            self._portsets[host.name] = host.portset_id
             self._owners.update(dict.fromkeys(host.initiators, host.name))
             return host
         return None
 
-    def _read_ports(self, host: Host) -> Iterator[Port]:
+    def _read_ports(self, portset: str) -> Iterator[Port]:
         controllers = {each.id: each for each in self._api.rows(_Controller, "lsnode")}
         if self._settings.transport == "fc":
             for port in self._api.rows(_FcPort, "lstargetportfc"):
@@ -158,7 +176,7 @@ class SvcHosts:
                 if owner and port.host_io_permitted == "yes" and port.protocol == "scsi":
                     yield Port(owner.io_group, port.wwpn.lower())
             return
-        if portset := self._api.one(_Host, "lshost", host.name).portset_id:
+        if portset:
             addresses = self._api.rows(_Address, "lsip", filtervalue=f"portset_id={portset}")
         else:
             addresses = self._api.rows(_Address, "lsportip", filtervalue="failover=no")

@@ -3,21 +3,27 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from flexdriver.backends.arrays.names import Disk, number
 from flexdriver.backends.base import Context, Volume
 from flexdriver.backends.history import remembered
 from flexdriver.backends.ibm_svc.api import NAME_EXISTS, NO_SUCH_OBJECT, SvcApi, tolerating
-from flexdriver.errors import AbsentError, UnreachableError
+from flexdriver.backends.readings import reusable
+from flexdriver.errors import AbsentError, DriverError, UnreachableError
 
 _SHORT_LIST = 1800  # It may grow between two reads.
 _FEW_REQUESTS = 8
 _MANY_REQUESTS = 200  # They take 25 s, and the holders are listed twice a minute.
 
+_WORTH_A_LIST = 3
+
 _NO_SNAPSHOT = "9755"
+
+T = TypeVar("T")
 
 
 class VolumeRow(Struct):
@@ -58,6 +64,11 @@ class HostMapping(_Mapping):
     name: str  # the host's
     vdisk_name: str
 
+    def of_volume(self) -> VolumeMapping:
+        fields = asdict(self) | {"name": self.vdisk_name, "host_name": self.name}
+        del fields["vdisk_name"]
+        return VolumeMapping(**fields)
+
 
 class _Access(Struct):
     io_group: str = field(name="IO_group_id")
@@ -86,13 +97,17 @@ class SvcVolumes:
     def __init__(self, api: SvcApi, context: Context) -> None:
         self._api = api
         self._context = context
+        self._prefix = f"u_{context.installation}_"
+        self._lengths: dict[str, int | None] = {}
+        """Of the lists of our volumes and of all mappings, when each was last read."""
 
     def our_rows(self) -> list[VolumeRow]:
         """Return at least this installation's."""
         references = self._context.adopted.values()
         if len(references) > _FEW_REQUESTS and self._count() <= _SHORT_LIST:
             return self._rows()
-        rows = self._rows(filtervalue=f"name=u_{self._context.installation}_*")
+        rows = self._prefixed()
+        self._lengths["volumes"] = len(rows)
         return list({row.name: row for row in (*rows, *self._called(*references))}.values())
 
     def disks(self, *references: str) -> list[Disk]:
@@ -114,12 +129,7 @@ class SvcVolumes:
         return {row.io_group for row in self._api.rows(_Access, "lsvdiskaccess", volume.details["label"])}
 
     def mappings(self, volume: Volume) -> list[VolumeMapping]:
-        with tolerating(*NO_SUCH_OBJECT):
-            rows = self._api.rows(VolumeMapping, "lsvdiskhostmap", volume.details["label"])
-            if all(row.uid == volume.id for row in rows):
-                return rows
-        # It may only have been renamed.
-        return self._api.rows(VolumeMapping, "lsvdiskhostmap", self.row(volume).name)
+        return self._mappings(volume.name, volume.id, volume.details["label"])
 
     def mappings_to(self, host: str) -> list[HostMapping]:
         return self._api.rows(HostMapping, "lshostvdiskmap", host)
@@ -127,22 +137,57 @@ class SvcVolumes:
     def holders(self, volumes: list[Volume], read_hosts: Callable[[], list[str]]) -> list[tuple[str, str]]:
         """Return the UID and the host's name for at least each mapping of these volumes."""
         with remembered(self._context.state_dir / "luns" / self._context.name / "array.json", _Seen) as seen:
-            if seen.mappings is not None and seen.mappings <= _SHORT_LIST:
-                seen.mappings = None  # If this read fails, its length may be why.
-                with suppress(UnreachableError):
-                    return seen.counting(self._whole())
-            if len(volumes) > _FEW_REQUESTS:
-                hosts = read_hosts()
-                if len(hosts) <= (
-                    _MANY_REQUESTS if seen.mappings is None else min(len(volumes), _MANY_REQUESTS)
-                ):
-                    return seen.counting(self._by_host(hosts))
-                if len(volumes) > _MANY_REQUESTS:
-                    return seen.counting(self._whole())
-            return list(self._by_volume(volumes))
+            try:
+                return self._holders(seen, volumes, read_hosts)
+            finally:
+                self._lengths["mappings"] = seen.mappings
+
+    @reusable
+    def _mappings(self, name: str, uid: str, label: str) -> list[VolumeMapping]:
+        if whole := self._shared("mappings", self._all_mappings):
+            return [row.of_volume() for row in whole if row.uid == uid]
+        with tolerating(*NO_SUCH_OBJECT):
+            rows = self._api.rows(VolumeMapping, "lsvdiskhostmap", label)
+            if all(row.uid == uid for row in rows):
+                return rows
+        # It may only have been renamed.
+        return self._api.rows(VolumeMapping, "lsvdiskhostmap", self.row(Volume(name, uid, 0)).name)
+
+    def _holders(
+        self, seen: _Seen, volumes: list[Volume], read_hosts: Callable[[], list[str]]
+    ) -> list[tuple[str, str]]:
+        if seen.mappings is not None and seen.mappings <= _SHORT_LIST:
+            seen.mappings = None  # If this read fails, its length may be why.
+            with suppress(UnreachableError):
+                return seen.counting(self._whole())
+        if len(volumes) > _FEW_REQUESTS:
+            hosts = read_hosts()
+            if len(hosts) <= (_MANY_REQUESTS if seen.mappings is None else min(len(volumes), _MANY_REQUESTS)):
+                return seen.counting(self._by_host(hosts))
+            if len(volumes) > _MANY_REQUESTS:
+                return seen.counting(self._whole())
+        return list(self._by_volume(volumes))
 
     def _whole(self) -> Iterator[tuple[str, str]]:
-        return ((row.uid, row.name) for row in self._api.rows(HostMapping, "lshostvdiskmap"))
+        return ((row.uid, row.name) for row in self._all_mappings())
+
+    def _all_mappings(self) -> list[HostMapping]:
+        return self._api.rows(HostMapping, "lshostvdiskmap")
+
+    def _prefixed(self) -> list[VolumeRow]:
+        return self._rows(filtervalue=f"name={self._prefix}*")
+
+    def _shared(self, name: str, read: Callable[[], list[T]]) -> list[T]:
+        """Return a list that answers several callers at once. If it is empty, each must ask for itself."""
+
+        def read_if_worthwhile(callers: int) -> list[T]:
+            with suppress(DriverError):
+                return read() if callers >= _WORTH_A_LIST else []
+            self._lengths[name] = None
+            return []
+
+        is_short = 0 < (self._lengths.get(name) or 0) <= _SHORT_LIST
+        return self._api.together(name, read_if_worthwhile) if is_short else []
 
     def _by_host(self, hosts: list[str]) -> Iterator[tuple[str, str]]:
         for host in hosts:
@@ -160,7 +205,10 @@ class SvcVolumes:
                 yield from self._rows(filtervalue=f"vdisk_UID={reference.upper()}")
             # No name has other characters, and a filter would take some of them for its own.
             if re.fullmatch(r"[^\W\d][\w. -]{0,62}", reference):
-                yield from self._rows(filtervalue=f"name={reference}")
+                ours = self._shared("volumes", self._prefixed) if reference.startswith(self._prefix) else []
+                yield from [row for row in ours if row.name == reference] or self._rows(
+                    filtervalue=f"name={reference}"
+                )
 
     def _count(self) -> int:
         return sum(pool.vdisk_count for pool in self._api.rows(_Pool, "lsmdiskgrp"))

@@ -20,6 +20,7 @@ from flexdriver.backends.arrays.luns import (
 )
 from flexdriver.backends.arrays.names import Disk, number
 from flexdriver.backends.base import Access, Context, Holder, Host, NewVolume, Node, Snapshot, Volume
+from flexdriver.backends.readings import lasting, reusable
 from flexdriver.backends.targetd.api import NAME_EXISTS, NO_EXPORT, NO_VOLUME, TargetdApi
 from flexdriver.backends.targetd.hidden import IF_DAMAGED, WHY_HIDDEN, HiddenVolumes
 from flexdriver.errors import AbsentError, InputError, RefusedError
@@ -83,6 +84,8 @@ class TargetdBackend(ListedArray[TargetdSettings]):
         super().__init__(context, settings)
         self._api = TargetdApi(context, settings.url, settings)
         self._hidden = HiddenVolumes(context, settings.pool)
+        self._in_pool: set[str] = set()
+        """The ids in the latest list. No volume changes its pool."""
 
     # Volumes
 
@@ -174,14 +177,16 @@ class TargetdBackend(ListedArray[TargetdSettings]):
 
     def held_by(self, host: Host) -> dict[str, Locator]:
         exports = {each.vol_uuid: each for each in self._exports() if each.holder.id == host.id}
-        # An export does not say reliably which pool it is from.
-        ours = self._names.ours(self._with_hidden(self._listed(), exports.values())) if exports else []
+        disks = [export.disk for export in exports.values()]
+        if not exports.keys() <= self._in_pool:  # An export does not say reliably which pool it is from.
+            disks = self._with_hidden(self._listed(), exports.values())
+        ours = self._names.ours(disks)
         return {volume.name: self._locator(exports[volume.id]) for volume in ours if volume.id in exports}
 
     def map(self, volume: Volume, host: Host) -> None:
         # targetd would export it to a second initiator.
         with self._luns.lock(volume), self._luns.lock(host):
-            exports = self._exports()
+            exports = self._exports_now()
             if already_mapped(volume, host, {each.holder for each in self._exports_of(volume, exports)}):
                 return
             label = self._disk(volume).label
@@ -229,10 +234,13 @@ class TargetdBackend(ListedArray[TargetdSettings]):
     def _disks(self) -> list[Disk]:
         return self._with_hidden(self._listed(), self._exports())
 
+    @lasting
     def _listed(self, pool: str = "") -> list[Disk]:
         rows = self._api.rows("vol_list", _Volume, pool=pool or self.settings.pool)
         disks = [Disk(row.name, row.uuid or "", number(row.size) or 0) for row in rows]
         self._hidden.forget(disks)
+        if not pool:
+            self._in_pool = {disk.id for disk in disks}
         return disks
 
     def _with_hidden(self, listed: list[Disk], exports: Iterable[_Export]) -> list[Disk]:
@@ -296,7 +304,11 @@ class TargetdBackend(ListedArray[TargetdSettings]):
             self._refuse_hidden(disk)
             self._api.change("vol_destroy", NO_VOLUME, pool=self.settings.pool, name=disk.label)
 
+    @reusable
     def _exports(self) -> list[_Export]:
+        return self._exports_now()
+
+    def _exports_now(self) -> list[_Export]:
         return self._api.rows("export_list", _Export)
 
     def _exports_of(self, volume: Volume, exports: list[_Export]) -> list[_Export]:

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from flexdriver._util.batching import Batcher
 from flexdriver._util.threads import InTurn
 from flexdriver.backends.base import Host
 from flexdriver.control.attacher import Attacher
@@ -98,8 +99,6 @@ class _Work:
     failures: dict[Use, str] = field(default_factory=dict)
     detaching: dict[Use, tuple[str | None, float]] = field(default_factory=dict)
     """Since when the storage has not finished a detach, with the renew_time of that outage."""
-    releasing: threading.Lock = field(default_factory=threading.Lock)
-    to_release: set[Use] = field(default_factory=set)
 
 
 class Mover:
@@ -114,6 +113,7 @@ class Mover:
         self._nudges = nudges
         self._threads = threads
         self._by_node: dict[tuple[str, str], _Work] = {}
+        self._releases = Batcher[Sequence[Use], None]()
 
     def start(self, order: Order) -> None:
         """Begin the moves, and wait for none."""
@@ -218,7 +218,7 @@ class Mover:
         volume = order.view.volume_of(use)  # A PV that was never attached has no alias on the storage.
         # On a live node the agent stands in for a fence that the storage lacks.
         needs_proof = not backend.can_fence and order.state != "alive"
-        if needs_proof and attacher.is_attached(volume, node):
+        if needs_proof and attacher.is_attached_now(volume, node):
             host = attacher.host(node)
             self._proofs.require(
                 backend, host, order.node, partial(why_not_power_off, order, host, self._monitor)
@@ -249,7 +249,7 @@ class Mover:
         """If the machine cannot be stopped, the detach may still work."""
         node, backend = order.node.name, attacher.backend
         try:
-            if attacher.is_attached(order.view.volume_of(use), node):
+            if attacher.is_attached_now(order.view.volume_of(use), node):
                 host = attacher.host(node)
                 if not self._proofs.is_off(backend, host):
                     objection = partial(why_not_power_off, order, host, self._monitor)
@@ -301,18 +301,12 @@ class Mover:
         return why
 
     def _release(self, node: Node, volumes: Sequence[Use]) -> None:
-        """Whoever gets the lock releases for all who wait, so that twenty patches do not collide."""
-        work = self._work(node)
-        mine, waiting = set(volumes), work.to_release
-        waiting |= mine
-        with work.releasing:
-            if mine.isdisjoint(waiting):
-                return
-            batch = waiting.copy()
-            try:
-                self._runtime.leadership.check()
-                edits.release(self._runtime, node.name, node.metadata.uid, batch)
-            except DriverError:
-                waiting -= mine  # By a later batch it may be mapped and in use again.
-                raise
-            waiting -= batch
+        """One patch serves all who wait, so that twenty do not collide."""
+
+        def release(moves: list[Sequence[Use]]) -> None:
+            self._runtime.leadership.check()
+            edits.release(
+                self._runtime, node.name, node.metadata.uid, {use for each in moves for use in each}
+            )
+
+        self._releases.submit(node.metadata.uid, volumes, release)

@@ -8,7 +8,7 @@ import pytest
 
 from flexdriver._util.names import digest
 from flexdriver.backends.base import Node
-from flexdriver.backends.cinder.api import ATTACHMENT, INSTALLATION, NAME, SERVER
+from flexdriver.backends.cinder.api import ATTACHMENT, HOST, INSTALLATION, NAME, SERVER
 from flexdriver.backends.cloud import INSTALLATION_TAG, NAME_TAG
 from flexdriver.control.attacher import Attacher
 from flexdriver.locator import Locator
@@ -108,6 +108,8 @@ def _cinder(attach, folder, names):
                 volume["metadata"][SERVER + server.id if server else ATTACHMENT + attachment["id"]] = node
                 if server:
                     server.disks.append(volume["id"])
+                else:
+                    volume["metadata"][HOST + digest(node, 16)] = node
         yield crowd
 
 
