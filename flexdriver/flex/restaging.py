@@ -18,7 +18,7 @@ def skipped_staging(file: StateFile, target: Path, options: Options) -> Path | N
     if not target.match("pods/*/volumes/*~*/*"):
         return None
     state, driver = file.read(), target.parent.name.replace("~", "/")
-    if state and state.staging and mountinfo.mount_at(Path(state.staging)):
+    if state and state.staging and mountinfo.id_at(Path(state.staging)) is not None:
         return None
     folder = target.parents[4] / "plugins/kubernetes.io/flexvolume" / driver / "mounts" / options.pv
     if options.wwn and driver == UBIQUITY_DRIVER:

@@ -97,8 +97,11 @@ def publish(
         if (state := file.read()) and state.restage and state.phase == "connected":
             state, device = connect_device(file, spec, None)
             staging.stage(file, state, device, Path(state.staging), spec)
-        staging.expect_restaging(file)
-        state, staged, device = staging.find_staged(file, spec.pv)
+        try:
+            state, staged, device = staging.find_staged(file, spec.pv)
+        except Exception:
+            staging.expect_restaging(file)
+            raise
         if str(target) == staged.path:
             raise RefusedError(f"{target} is where {spec.pv} is staged; give the pod's own folder")
         if staged.is_block != spec.block:

@@ -159,7 +159,7 @@ def unstage(file: StateFile, state: VolumeState) -> None:
 
 
 def flush_and_unmount(path: Path) -> None:
-    if mountinfo.mount_at(path):
+    if mountinfo.id_at(path) is not None:
         mounts.flush(path)
         mounts.unmount(path)
 

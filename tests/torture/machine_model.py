@@ -314,6 +314,7 @@ SEAMS.put(
 SEAMS.put(
     mountinfo,
     _lines=list,
+    _id_at=lambda path: (mount := Machine.current.mounts.get(str(path))) and mount.id,
     _having=lambda *_: list(Machine.current.mounts.values()),
     canonical=lambda path: path,
 )

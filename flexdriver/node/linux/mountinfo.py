@@ -1,4 +1,4 @@
-"""The kernel's mount table. Reading it touches no file system but /dev, so a dead one cannot hang it."""
+"""The kernel's mount table. Reading it sends no I/O to a volume, so a dead one cannot hang it."""
 
 import os
 import re
@@ -85,8 +85,8 @@ def _lines() -> list[bytes]:
 
 def _having(lines: list[bytes], *texts: bytes) -> list[Mount]:
     """Parse only the lines that have one of these. A busy node has thousands."""
-    wanted = {line for text in texts for line in lines if text in line}
-    table = parse(b"\n".join(line for line in lines if line in wanted))
+    wanted = {number for text in texts for number, line in enumerate(lines) if text in line}
+    table = parse(b"\n".join(lines[number] for number in sorted(wanted)))
     return [_of_node(each) if each.fs_type == "devtmpfs" and each.root != "/" else each for each in table]
 
 
@@ -103,8 +103,38 @@ def canonical(path: Path) -> Path:
     return Path(os.path.realpath(path.parent), path.name)
 
 
+def id_at(path: Path) -> int | None:
+    """Return the id of the mount that is visible at a canonical path."""
+    with suppress(OSError):
+        return _id_at(path)
+    return mount.id if (mount := _listed_at(path)) else None
+
+
+def _id_at(path: Path) -> int | None:
+    """The kernel takes 20 ms to list 10,000 mounts, so this compares the path with its parent."""
+    own = _id_under(path)
+    return own if path == path.parent or own != _id_under(path.parent) else None
+
+
+def _id_under(path: Path) -> int:
+    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # The file system is not asked to open anything.
+    try:
+        return int(
+            Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("mnt_id:")[2].partition("\n")[0]
+        )
+    finally:
+        os.close(descriptor)
+
+
 def mount_at(path: Path) -> Mount | None:
     """Return the mount that is visible at a canonical path."""
+    with suppress(OSError):
+        if _id_at(path) is None:
+            return None
+    return _listed_at(path)
+
+
+def _listed_at(path: Path) -> Mount | None:
     wanted = str(path)
     unescaped = max(re.split(rb"[\s\\#]", os.fsencode(wanted)), key=len)
     stack = [mount for mount in _having(_lines(), unescaped) if mount.path == wanted]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flexdriver._util.tools import ToolError, run
 from flexdriver.errors import BusyError, DriverError, InputError, UnreachableError
-from flexdriver.node.linux.mountinfo import Mount, mount_at
+from flexdriver.node.linux.mountinfo import Mount, id_at, mount_at
 
 MOUNT_SECONDS = 300  # Replaying a large journal is part of mounting.
 UNMOUNT_SECONDS = 20
@@ -41,11 +41,13 @@ def bind_device(device: Path, path: Path) -> Mount:
 
 def bind(staged: Mount, path: Path, *, read_only: bool) -> None:
     """Show a mounted file system or a bound device at path too. Completes a bind that was interrupted."""
-    if not mount_at(path):
+    if id_at(path) is None:
         (_make_file if staged.is_block else _make_folder)(path)
         run("mount", "--no-canonicalize", "--bind", staged.path, path)
     bound = mount_at(path)
-    if bound and bound.device == staged.device and bound.read_only != read_only:
+    if bound and bound.device == staged.device:
+        if bound.read_only == read_only:
+            return
         # Remounting clears every flag that is not repeated.
         kept = [flag for flag in staged.flags if flag in _KEPT_FLAGS]
         flags = ",".join(["remount", "bind", "ro" if read_only else "rw", *kept])
@@ -78,8 +80,8 @@ def flush(path: Path) -> None:
 
 def unmount(path: Path) -> None:
     """Rule 10: remove every mount that is stacked at path. The folder, and whatever is in it, stays."""
-    while mounted := mount_at(path):
-        _unmount(mounted)
+    while (id := id_at(path)) is not None:
+        _unmount(path, id)
 
 
 def remove_mount_point(path: Path) -> None:
@@ -96,7 +98,7 @@ def remove_mount_point(path: Path) -> None:
 
 def unmount_dead(dead: Mount) -> None:
     """Take a mount whose I/O fails out of the table, even if it is in use."""
-    _unmount(dead, "--lazy")
+    _unmount(Path(dead.path), dead.id, "--lazy")
 
 
 def has_failed(mounted: Mount) -> bool:
@@ -113,11 +115,10 @@ def has_failed(mounted: Mount) -> bool:
     return major != 0 and not os.path.exists(f"/sys/dev/block/{major}:{minor}")  # 0: it never had a device.
 
 
-def _unmount(mounted: Mount, *flags: str) -> None:
-    path = Path(mounted.path)
+def _unmount(path: Path, id: int, *flags: str) -> None:
     # The exit code is no guide: another process may have unmounted it first.
     result = run("umount", "--no-canonicalize", *flags, path, timeout=UNMOUNT_SECONDS, accept=range(256))
-    if mount_at(path) == mounted:
+    if id_at(path) == id:
         cause = " ".join(result.stderr.split()) or "umount did nothing"
         raise BusyError(f"{path} is still mounted ({cause}); stop whatever is using it")
 
