@@ -58,31 +58,6 @@ def described(cluster, claim):
     )
 
 
-def test_one_volume_as_a_pv_of_each_front_end_gets_no_second_writer(cluster, scene):
-    app, pod = scene.start_writer()
-    twin, rival = manifests.volume(scene.name("twin"), driver=CSI_DRIVER), scene.name("rival")
-    twin["spec"]["csi"]["volumeHandle"] = app
-    cluster.apply(twin, manifests.claim(scene.name("twin")))
-
-    for node, refusal in (scene.new, f"is attached to {scene.old.name}"), (scene.old, "is already staged"):
-        cluster.apply(manifests.pod(f"{rival}-{node.name}", [scene.name("twin")], node=node.name))
-        cluster.wait_for_event(f"{rival}-{node.name}", refusal)
-        assert not is_ready(cluster.get("pod", f"{rival}-{node.name}"))
-        cluster.delete("pod", f"{rival}-{node.name}")
-        wait_until(lambda: not cluster.list("volumeattachments"), "the twin to be detached")
-
-    scene.recorder.check(app)
-    assert (cluster.wait_for_pod(app), scene.holders(app), scene.recorder.refused(app)) == (
-        pod,
-        [scene.old.name],
-        [],
-    )
-    scene.remove_workloads()
-    wait_until(
-        lambda: not cluster.get("persistentvolume", app) and not scene.holders(app), "the volume to go"
-    )
-
-
 def test_a_volume_of_the_first_release_is_migrated_read_through_csi_and_migrated_back(cluster, scene):
     volume, before = cluster.pv_of("old"), described(cluster, "old")
     assert (
@@ -153,3 +128,29 @@ def test_a_migration_that_is_killed_after_any_step_ends_when_it_is_run_again(clu
     assert described(cluster, "old") == before
     assert cluster.list("configmaps", "flexdriver", labels="flexdriver.io/migration") == []
     start(scene, "old")
+
+
+def test_one_volume_as_a_pv_of_each_front_end_gets_no_second_writer(cluster, scene):
+    app, pod = scene.start_writer()
+    twin, rival = manifests.volume(scene.name("twin"), driver=CSI_DRIVER), scene.name("rival")
+    twin["spec"]["csi"]["volumeHandle"] = app
+    cluster.apply(twin, manifests.claim(scene.name("twin")))
+    cluster.pv_of(scene.name("twin"))
+
+    for node, refusal in (scene.new, f"is attached to {scene.old.name}"), (scene.old, "is already staged"):
+        cluster.apply(manifests.pod(f"{rival}-{node.name}", [scene.name("twin")], node=node.name))
+        cluster.wait_for_event(f"{rival}-{node.name}", refusal)
+        assert not is_ready(cluster.get("pod", f"{rival}-{node.name}"))
+        cluster.delete("pod", f"{rival}-{node.name}", force=True)
+        wait_until(lambda: not cluster.list("volumeattachments"), "the twin to be detached")
+
+    scene.recorder.check(app)
+    assert (cluster.wait_for_pod(app), scene.holders(app), scene.recorder.refused(app)) == (
+        pod,
+        [scene.old.name],
+        [],
+    )
+    scene.remove_workloads()
+    wait_until(
+        lambda: not cluster.get("persistentvolume", app) and not scene.holders(app), "the volume to go"
+    )
