@@ -72,3 +72,24 @@ spec:
           properties:
             spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
             status: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: heartbeats.flexdriver.io
+spec:
+  group: flexdriver.io
+  scope: Cluster
+  names: {kind: Heartbeat, plural: heartbeats, categories: [flexdriver]}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Renewed, type: date, jsonPath: ".spec.renewTime"}
+      schema:
+        openAPIV3Schema:
+          description: The sign of life of a node that has volumes, where failover.heartbeat is on.
+          type: object
+          properties:
+            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}

@@ -23,6 +23,7 @@ rules:
   - {apiGroups: [flexdriver.io], resources: [noderecords, volumerecords], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [flexdriver.io], resources: [tasks], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [flexdriver.io], resources: [tasks/status], verbs: [patch]}
+  - {apiGroups: [flexdriver.io], resources: [heartbeats], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -57,6 +58,7 @@ rules:
   - {apiGroups: [flexdriver.io], resources: [noderecords], verbs: [get, list, watch]}
   - {apiGroups: [flexdriver.io], resources: [noderecords/status], verbs: [patch]}
   - {apiGroups: [flexdriver.io], resources: [volumerecords], verbs: [get]}
+  - {apiGroups: [flexdriver.io], resources: [heartbeats], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

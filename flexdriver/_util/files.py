@@ -171,3 +171,13 @@ def opened(path: Path | bytes, flags: int = os.O_RDONLY) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def raise_file_limit() -> int:
+    """Return the new limit. The usual 1,024 are fewer than a lost rack's detaches and probes need."""
+    import resource  # Call-outs have no use for it.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, 65536))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft

@@ -4,10 +4,12 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import reduce
 
 import msgspec
 
 from flexdriver._util import sealing
+from flexdriver._util.batching import Batcher
 from flexdriver._util.threads import spawn
 from flexdriver.backends.base import Access, AnyBackend, Holder, Host, Node
 from flexdriver.config import ClusterConfig, Config
@@ -40,6 +42,7 @@ class ClusterPorts(VolumeRecords, Ports):
         self._leadership = leadership
         self._pause = pause
         self._registering = threading.Lock()
+        self._patches = Batcher[dict[str, object], None]()
         self._turns: dict[str, threading.RLock] = {}
         self.proof_of_off: ProofOfOff = lambda backend, host: backend.is_off(host)
         """Failover replaces this with Proofs.is_off, which has more sources."""
@@ -122,7 +125,7 @@ class ClusterPorts(VolumeRecords, Ports):
         stored = msgspec.to_builtins(request)
         return {
             record.name
-            for record in self._cache.records.values()
+            for record in self._cache.records_with_requests[self.backend]
             if stored in record.spec.requests.get(self.backend, {}).values()
         }
 
@@ -245,8 +248,11 @@ class ClusterPorts(VolumeRecords, Ports):
         raise RefusedError(f"the record of the node {node} has been deleted; try again")
 
     def _patch(self, node: str, spec: dict[str, object]) -> None:
-        with self._in_turn(node):
-            self._api.patch(NodeRecord, node, {"spec": spec})
+        def send(specs: list[dict[str, object]]) -> None:
+            with self._in_turn(node):
+                self._api.patch(NodeRecord, node, {"spec": reduce(_joined, specs, None)})
+
+        self._patches.submit(node, spec, send)
 
     @contextmanager
     def _in_turn(self, node: str) -> Iterator[None]:
@@ -264,3 +270,10 @@ class ClusterPorts(VolumeRecords, Ports):
 
     def _answer(self, record: NodeRecord) -> Answer:
         return record.status.answers.get(self.backend, Answer())
+
+
+def _joined(first: object, second: object) -> object:
+    """Return one merge patch for two. No caller sets to null what another fills."""
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return second
+    return first | {key: _joined(first.get(key), value) for key, value in second.items()}

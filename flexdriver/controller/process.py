@@ -10,6 +10,7 @@ from typing import NoReturn
 from prometheus_client import Gauge
 
 from flexdriver import __version__
+from flexdriver._util.files import raise_file_limit
 from flexdriver._util.names import this_node
 from flexdriver._util.tools import start_again
 from flexdriver.controller.config_check import check_config
@@ -57,6 +58,7 @@ class Controller:
         CONFIG_VALID.set_function(lambda: all(each.level != "error" for each in runtime.config_findings))
         count_unreadable(runtime.cache.informers)
         serve_endpoints(runtime.cluster.http_port, self._why_not_ready)
+        raise_file_limit()
         runtime.cache.start()
         runtime.leadership.start()
         self._following.add("config")

@@ -39,6 +39,8 @@ def start_services(runtime: Runtime, perform: Perform) -> Services:
     failover = Failover(runtime, threads=SideBySide())
     memory = runtime.config.state_dir / "control" / "probed.json"
     prober = failover.prober = Prober(failover.witnesses, failover.settings.after, memory)
+    if failover.settings.heartbeat:
+        runtime.cache.heartbeats.start()
     step_now = repeat("failover", failover.step, _STEP_SECONDS)
 
     def probe() -> None:

@@ -6,7 +6,6 @@ digit, then the JSON object.
 
 import logging
 import os
-import resource
 import socket
 import struct
 import threading
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from flexdriver._util.files import socket_address
+from flexdriver._util.files import raise_file_limit, socket_address
 from flexdriver._util.threads import spawn
 from flexdriver.errors import InputError
 from flexdriver.flex.callouts import CONTROLLER_SIDE, Call
@@ -25,7 +24,6 @@ from flexdriver.flex.protocol import Reply, answer, encode, exit_code
 MAX_REQUEST = 256 * 1024
 _MAX_CALLS = 512  # Kubernetes has one call at a time per volume; threads are made only as needed.
 _FILES_PER_CALL = 8  # Its socket, locks and connections, and as many again for failover and the watches.
-_MAX_FILES = 65536
 _CLIENT_SECONDS = 10
 _PEER = struct.Struct("3i")  # struct ucred
 
@@ -41,14 +39,6 @@ def parse_request(data: bytes) -> Call:
             "the controller does not understand this request; upgrade it to the driver's version"
         )
     return Call(words[0], words[1:-1])
-
-
-def raise_file_limit() -> int:
-    """Return the new limit. The usual 1,024 are fewer than a lost rack's detaches and probes need."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft = max(soft, min(hard, _MAX_FILES))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return soft
 
 
 class CallServer:

@@ -18,6 +18,7 @@ from msgspec import Raw, Struct
 from socksio import SOCKSError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_random
 
+from flexdriver._util.batching import Batcher
 from flexdriver.errors import (
     AbsentError,
     BusyError,
@@ -105,6 +106,7 @@ class Api:
     ) -> None:
         cluster, user, self.namespace = find_target(kubeconfig, service_account, context)
         self._http = Connection(cluster, user)
+        self._reads = Batcher[None, bytes]()
 
     def log_in(self) -> None:
         """Run the kubeconfig's plugin now, and not at the first request: it may need the terminal."""
@@ -126,9 +128,10 @@ class Api:
         pass_over: PassOver | None = None,
     ) -> list[T]:
         """An object that cannot be read goes to pass_over. Without that it is an error, never an absence."""
-        return self.list_at_version(kind, namespace, fields=fields, labels=labels, pass_over=pass_over)[0]
+        pages = self.pages(kind, namespace, fields=fields, labels=labels, pass_over=pass_over)
+        return [item for items, _ in pages for item in items]
 
-    def list_at_version(
+    def pages(
         self,
         kind: type[T],
         namespace: str = "",
@@ -136,10 +139,11 @@ class Api:
         fields: str = "",
         labels: str = "",
         pass_over: PassOver | None = None,
-    ) -> tuple[list[T], str]:
+    ) -> Iterator[tuple[list[T], str]]:
+        """Yield each page of a list, with the version of the whole."""
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": str(_PAGE)}
-        found: list[T] = []
         while True:
+            found: list[T] = []
             page = _decode(self.request("GET", _path(kind, namespace), query=query), _Page)
             for item in page.items or []:
                 try:
@@ -148,8 +152,9 @@ class Api:
                     if not pass_over:
                         raise
                     pass_over(error)
+            yield found, page.metadata.version
             if not page.metadata.more:
-                return found, page.metadata.version
+                return
             query["continue"] = page.metadata.more
 
     def has_reached(self, kind: type[T], version: str, namespace: str = "", *, fields: str = "") -> bool:
@@ -232,6 +237,19 @@ class Api:
         path: str,
         body: object = None,
         *,
+        query: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        """Threads that read one object together share a request, which is sent after all have asked."""
+        if method == "GET" and query is None:
+            return self._reads.submit(path, None, lambda _: self._send(method, path))
+        return self._send(method, path, body, query, content_type)
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
         query: Mapping[str, str] | None = None,
         content_type: str = "application/json",
     ) -> bytes:

@@ -6,7 +6,7 @@ from flexdriver.kube.api import Api
 from flexdriver.kube.drivers import Drivers, Use
 from flexdriver.kube.informer import Informer
 from flexdriver.kube.objects import Lease, Node, PersistentVolume, PersistentVolumeClaim, Pod, StorageClass
-from flexdriver.kube.records import NodeRecord, Task, VolumeRecord
+from flexdriver.kube.records import Heartbeat, NodeRecord, Task, VolumeRecord
 
 
 class Cache:
@@ -14,7 +14,8 @@ class Cache:
         self.drivers = Drivers()
         self.nodes = Informer(api, Node)
         self.leases = Informer(api, Lease, "kube-node-lease")
-        self.pods = Informer(api, Pod)
+        self.pods = Informer(api, Pod, keeps=lambda pod: pod.may_use_us or bool(pod.component))
+        """Only those that could have one of our volumes, and flexdriver's own."""
         self.pvs = Informer(api, PersistentVolume)
         self.claims = Informer(api, PersistentVolumeClaim)
         self.classes = Informer(api, StorageClass)
@@ -24,6 +25,8 @@ class Cache:
         self.informers: list[Informer[Any]] = [
             each for each in vars(self).values() if isinstance(each, Informer)
         ]
+        self.heartbeats = Informer(api, Heartbeat)
+        """Not among those: failover starts it if it wants it, and nothing waits for it."""
 
         self.pods_by_node = self.pods.index(lambda pod: [pod.spec.node_name])
         self.pods_by_claim = self.pods.index(lambda pod: pod.claims)
@@ -33,6 +36,9 @@ class Cache:
             lambda record: [f"{backend}/{host}" for backend, host in record.spec.hosts.items()]
         )
         """By BACKEND/HOST_ID."""
+        self.records_with_requests = self.records.index(
+            lambda record: [backend for backend, requests in record.spec.requests.items() if requests]
+        )
         self.records_by_mount = self.records.index(
             lambda record: [
                 f"{backend}/{name}"

@@ -18,6 +18,8 @@ from flexdriver.kube.workqueue import WorkQueue
 
 _REPEAT_AFTER = 600
 _MAX_MESSAGE = 1000
+_PER_SECOND, _BURST = 25, 25
+"""A lost rack brings a thousand events, which must not compete with its fences for the API server."""
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ class Events:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._said: dict[tuple[str, str, str], float] = {}
+        self._due = float("-inf")
 
     def normal(self, subject: Object, reason: str, message: str) -> None:
         self._say("Normal", subject, reason, message)
@@ -47,11 +50,12 @@ class Events:
             if key in self._said:
                 return
             self._said[key] = now
+            due = self._due = max(self._due + 1 / _PER_SECOND, now - _BURST / _PER_SECOND)
         severity = logging.INFO if level == "Normal" else logging.WARNING
         log.log(severity, "%s %s: %s: %s", type(subject).__name__, subject.key, reason, message)
         name = f"{next(self._numbers):020}"
         self._unsent[name] = partial(self._send, level, subject, key, datetime.now(UTC))
-        self._sender.add(name)
+        self._sender.add(name, after=due - now)
         with suppress(RuntimeError):  # With no thread to be had, it stays queued for the next one.
             self._sender.start()
 

@@ -21,9 +21,20 @@ log = logging.getLogger(__name__)
 
 class Informer(Generic[T]):
     def __init__(
-        self, api: Api, kind: type[T], namespace: str = "", *, fields: str = "", optional: bool = False
+        self,
+        api: Api,
+        kind: type[T],
+        namespace: str = "",
+        *,
+        fields: str = "",
+        optional: bool = False,
+        keeps: Callable[[T], bool] = lambda item: True,
     ) -> None:
-        """optional says that the kind is someone else's CRD, which may never be installed."""
+        """optional says that the kind is someone else's CRD, which may never be installed.
+
+        Of the objects that it hears of, it has only those that it `keeps`.
+        """
+        self._keeps = keeps
         self._optional = optional
         self._api = api
         self._kind = kind
@@ -112,9 +123,13 @@ class Informer(Generic[T]):
 
     def _relist(self) -> str:
         errors: list[UnreadableError] = []
-        items, version = self._api.list_at_version(
-            self._kind, self._namespace, fields=self._fields, pass_over=errors.append
-        )
+        items: list[T] = []
+        pages = self._api.pages(self._kind, self._namespace, fields=self._fields, pass_over=errors.append)
+        for page, reached in pages:
+            version = reached
+            for item in filter(self._is_kept, page):
+                old = self._objects.get(item.key)
+                items.append(old if old and old == item else item)  # Or a relist would double the memory.
         for error in errors:
             self._pass_over(error)
         listed = {each.key for each in items} | {each.key for each in errors}
@@ -126,6 +141,12 @@ class Informer(Generic[T]):
         self.synced.set()
         return version
 
+    def _is_kept(self, item: T) -> bool:
+        try:
+            return self._keeps(item)
+        except Exception:
+            return True  # An index then finds what is wrong with it.
+
     def _pass_over(self, error: UnreadableError) -> None:
         """Rule 14: an object that cannot be read is noted, and the watch goes on."""
         with self._changed:
@@ -134,6 +155,7 @@ class Informer(Generic[T]):
                 self.unreadable |= {error.key}
 
     def _apply(self, key: str, new: T | None) -> None:
+        new = new if new and self._is_kept(new) else None
         with self._changed:
             old = self._objects.get(key)
             if old == new and key not in self.unreadable:

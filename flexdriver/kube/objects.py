@@ -210,10 +210,18 @@ class Pod(Object, frozen=True):
     status: PodStatus = PodStatus()
 
     def __post_init__(self) -> None:
-        """Others' annotations can be most of a pod's size, and the controller keeps every pod."""
+        """Others' annotations, and the details of a token's volume, can be most of a pod's size."""
         annotations = self.metadata.annotations
         for key in [key for key in annotations if not key.startswith(PREFIX)]:
             del annotations[key]
+        for volume in self.spec.volumes:
+            for source in volume.keys() & {"projected", "configMap", "secret", "downwardAPI"}:
+                volume[source] = None
+
+    @property
+    def may_use_us(self) -> bool:
+        sources = {"persistentVolumeClaim", "ephemeral", "flexVolume"}
+        return not all(map(sources.isdisjoint, self.spec.volumes))
 
     @property
     def claims(self) -> list[str]:

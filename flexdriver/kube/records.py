@@ -110,6 +110,22 @@ class NodeRecord(Object, frozen=True):
         return sent if sent and not self.status.answers.get(backend, Answer()).covers(sent.token) else None
 
 
+class HeartbeatSpec(Part, frozen=True):
+    renew_time: str | None = None
+
+
+class Heartbeat(Object, frozen=True):
+    """One per node that has had a volume, under the node's name.
+
+    It is no Lease, since an agent that could write one could also write kubelet's or the pause.
+    """
+
+    API = API
+    PLURAL = "heartbeats"
+
+    spec: HeartbeatSpec = HeartbeatSpec()
+
+
 class VolumeRecord(Object, frozen=True):
     """A volume's note. The spec stays untyped, so that a patch can leave a later release's fields alone."""
 

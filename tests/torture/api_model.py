@@ -112,12 +112,13 @@ class ModelApi(Api):
         if name:
             return store.get(plural, key)
         node = query["fieldSelector"].removeprefix("spec.nodeName=")
-        label, _, value = query["labelSelector"].partition("=")
+        labels = dict(pair.split("=") for pair in query["labelSelector"].split(",") if "=" in pair)
         items = [
             each
-            for each in store.all(plural).values()
-            if (not node or each["spec"].get("nodeName") == node)
-            and (not value or each["metadata"].get("labels", {}).get(label) == value)
+            for key, each in store.all(plural).items()
+            if key.startswith(prefix)
+            and (not node or each["spec"].get("nodeName") == node)
+            and labels.items() <= each["metadata"].get("labels", {}).items()
         ]
         return {"metadata": {}, "items": items}
 

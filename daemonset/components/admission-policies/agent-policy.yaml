@@ -7,6 +7,7 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [flexdriver.io], apiVersions: ["*"], operations: [UPDATE], resources: [noderecords/status]}
+      - {apiGroups: [flexdriver.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [heartbeats]}
   matchConditions:
     - name: agent
       expression: request.userInfo.username.endsWith(':flexdriver-agent')

@@ -90,6 +90,8 @@ class Evacuation:
 
     def _why(self, view: NodeView, state: State, renewed: str | None) -> str:
         lease = f"kubelet has not renewed its Lease since {renewed or 'it was made'}"
+        if self._monitor.witnesses.signs(view.node.name, self._monitor.clock()).heart_stopped:
+            lease += ", the agent's heartbeat has stopped"
         if state == "dead":
             return f"{lease}, and the node answers no probe"
         return f"{lease}, and {'the Node' if view.deleted else 'a pod or its volume'} has been removed"

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import get_args
 
 from msgspec.structs import replace
@@ -23,9 +24,10 @@ from flexdriver.controller.failover.verdict import (
 )
 from flexdriver.controller.failover.view import NodeView, view_of
 from flexdriver.controller.runtime import Runtime
+from flexdriver.errors import DriverError
 from flexdriver.kube.api import UnreadableError
 from flexdriver.kube.objects import Lease, Node, Pod
-from flexdriver.kube.records import NodeRecord
+from flexdriver.kube.records import Heartbeat, NodeRecord
 
 
 @dataclass
@@ -51,6 +53,8 @@ class NodeMonitor:
         """As of the last look, and without the pause, which takes a request to read."""
         self.troubles: dict[str, Trouble] = {}
         self._uids: dict[str, str] = {}
+        runtime.cache.leases.subscribe(self._lease_changed)
+        runtime.cache.heartbeats.subscribe(self._heartbeat_changed)
 
     def look(self) -> list[tuple[Node, State]]:
         cache, now, after = self.runtime.cache, self.clock(), self.settings.after
@@ -62,10 +66,9 @@ class NodeMonitor:
         if known != self._uids:  # A new Node inherits nothing from an earlier one of its name.
             for name, _ in known.items() - self._uids.items():
                 self.witnesses.forget(name)
-        signs = [
-            self.witnesses.see_lease(node.name, cache.leases.get(f"{LEASES}/{node.name}"), now)
-            for node in nodes
-        ]
+        for name in filterfalse(self.witnesses.knows_lease, self._uids):
+            self.witnesses.see_lease(name, cache.leases.get(f"{LEASES}/{name}"), now)
+        signs = [self.witnesses.signs(name, now) for name in self._uids]
         counted = [
             its for node, its in zip(nodes, signs, strict=True) if not node.metadata.deletion_timestamp
         ]
@@ -91,7 +94,16 @@ class NodeMonitor:
         return self._view(node, pods, record, [error.key for error in errors])
 
     def has_renewed(self, name: str, renew_time: str | None) -> bool:
-        """Ask the API server: a stalled watch, or a controller that was frozen, makes a node look overdue."""
+        """Ask the API server: a stalled watch, or a controller that was frozen, makes a node look overdue.
+
+        A heartbeat that speaks against the node is read again too, which `state` then shows.
+        """
+        if self.witnesses.signs(name, self.clock()).heart_stopped:
+            try:
+                beat = self.runtime.api.get(Heartbeat, name)
+            except DriverError:
+                beat = None
+            self.witnesses.see_beat(name, beat.spec.renew_time if beat else None)
         lease = self.runtime.api.get(Lease, name, LEASES)
         return lease is not None and lease.spec.renew_time != renew_time
 
@@ -121,6 +133,15 @@ class NodeMonitor:
         metrics.UNPROBED.set(sum(1 for node, _ in states if self.witnesses.silence(node.name) is None))
         if not self.guards.stale:
             metrics.LAST_STEP.set_to_current_time()
+
+    def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
+        if new and new.name in self._uids:
+            self.witnesses.see_lease(new.name, new, self.clock())
+
+    def _heartbeat_changed(self, old: Heartbeat | None, new: Heartbeat | None) -> None:
+        """One that is merely found may be of any age."""
+        if old and old.name in self._uids:
+            self.witnesses.see_beat(old.name, new.spec.renew_time if new else None)
 
     def _view(
         self, node: Node | None, pods: list[Pod], record: NodeRecord | None, unreadable: Iterable[str] = ()

@@ -4,13 +4,14 @@ A remedy that has a command ends with it, ready to be pasted.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from flexdriver.controller.failover.keys import FAILOVER, opted_out
 from flexdriver.controller.failover.monitor import NodeMonitor
-from flexdriver.controller.failover.placement import has_another_place
+from flexdriver.controller.failover.placement import PodsIn, has_another_place
 from flexdriver.controller.failover.plan import Stay, plan_moves, reason_to_stay
 from flexdriver.controller.failover.verdict import Guards, Veto, vetoes
 from flexdriver.controller.failover.view import NodeView
@@ -47,6 +48,11 @@ class Outlook(Struct, frozen=True):
 def outlooks(monitor: NodeMonitor, unreadable: Mapping[str, str], *, warn: bool = True) -> list[Outlook]:
     """unreadable has the error of each driver whose storage did not answer when it was last asked."""
     guards, found = monitor.guards_now(), []
+
+    @cache
+    def pods_in(namespace: str, labels: str) -> list[Pod]:
+        return monitor.runtime.api.all(Pod, namespace, labels=labels, pass_over=lambda _: None)
+
     for node in monitor.runtime.cache.nodes.values():
         if (view := monitor.view(node.name)) is None:
             continue
@@ -55,7 +61,7 @@ def outlooks(monitor: NodeMonitor, unreadable: Mapping[str, str], *, warn: bool 
         for pod in pods:
             pvs = [view.pvs[claim].name for claim in pod.claims if claim in view.pvs]
             row = Outlook(
-                pod.key, node.name, pvs, warnings=list(_warnings(pod, view, monitor)) if warn else []
+                pod.key, node.name, pvs, warnings=list(_warnings(pod, view, monitor, pods_in)) if warn else []
             )
             if stay := stays.get(pod.key):
                 remedy = _pods_remedy(stay, view, is_dead=monitor.state(node.name) == "dead")
@@ -141,9 +147,9 @@ def _vetos_remedy(veto: Veto, node: str, *, is_dead: bool) -> str:
     }.get(veto.name, 'set failover.mode to "on"')
 
 
-def _warnings(pod: Pod, view: NodeView, monitor: NodeMonitor) -> Iterator[Finding]:
+def _warnings(pod: Pod, view: NodeView, monitor: NodeMonitor, pods_in: PodsIn) -> Iterator[Finding]:
     subject, pvs = f"pod {pod.key}", [view.pvs[claim] for claim in pod.claims if claim in view.pvs]
-    if not (opted_out(pod) or has_another_place(pod, pvs, monitor.runtime.cache)):
+    if not (opted_out(pod) or has_another_place(pod, pvs, monitor.runtime.cache, pods_in)):
         remedy = "add or uncordon a node that fits its selector, affinity, tolerations and volumes' zone"
         yield Finding("warning", subject, "no other node could take it", remedy)
     security = pod.spec.security_context

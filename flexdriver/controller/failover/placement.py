@@ -1,6 +1,6 @@
 """Could the scheduler put a pod's successor on a node? It judges labels and taints, not free resources."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flexdriver.kube.cache import Cache
@@ -9,12 +9,16 @@ from flexdriver.kube.objects import Node, PersistentVolume, Pod
 Term = Mapping[str, Any]
 
 
-def has_another_place(pod: Pod, pvs: Iterable[PersistentVolume], cache: Cache) -> bool:
+PodsIn = Callable[[str, str], list[Pod]]
+"""Takes a namespace and a selector of labels. The cache lacks pods that have no volume."""
+
+
+def has_another_place(pod: Pod, pvs: Iterable[PersistentVolume], cache: Cache, pods_in: PodsIn) -> bool:
     rules = [
         pod.spec.affinity.node_affinity.rule,
         *((pv.spec.node_affinity or {}).get("required") for pv in pvs),
     ]
-    taken = _taken_domains(pod, cache)
+    taken = _taken_domains(pod, cache, pods_in)
     return any(
         node.name != pod.spec.node_name
         and _admits(node, pod)
@@ -42,19 +46,21 @@ def _selects(term: Term, node: Node) -> bool:
     )
 
 
-def _taken_domains(pod: Pod, cache: Cache) -> set[tuple[str, str]]:
+def _taken_domains(pod: Pod, cache: Cache, pods_in: PodsIn) -> set[tuple[str, str]]:
     """Return the labels of the places where a pod runs that this one must keep away from."""
     taken = set()
     for term in pod.spec.affinity.pod_anti_affinity.rule or ():
         selector, key = term.get("labelSelector"), term["topologyKey"]
-        for other in cache.pods.values() if selector is not None else ():
+        if selector is None:
+            continue
+        wanted = ",".join(f"{name}={value}" for name, value in (selector.get("matchLabels") or {}).items())
+        namespaces = term.get("namespaces") or [pod.metadata.namespace]
+        for other in (each for namespace in namespaces for each in pods_in(namespace, wanted)):
             labels, node = other.metadata.labels, cache.nodes.get(other.spec.node_name)
             if (
                 node
                 and node.name != pod.spec.node_name
                 and other.status.phase in ("Pending", "Running")
-                and other.metadata.namespace in (term.get("namespaces") or [pod.metadata.namespace])
-                and (selector.get("matchLabels") or {}).items() <= labels.items()
                 and _matches(selector.get("matchExpressions"), labels)
                 and key in node.metadata.labels
             ):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from flexdriver.units import Duration
 
@@ -30,8 +30,9 @@ class FenceAgent(Struct, frozen=True):
 
 class FailoverSettings(Struct, frozen=True):
     mode: Literal["on", "observe", "off"] = "on"
-    after: Duration = Duration(10)
-    """How long a node must have left probes unanswered."""
+    given_after: Duration | None = field(default=None, name="after")
+    heartbeat: bool = False
+    """The agents of nodes that have volumes are a faster witness than kubelet's Lease."""
     power_off: bool = False
     """Stop a dead node through its cloud's API, where its volumes cannot be fenced otherwise."""
     fence_agents: dict[str, FenceAgent] = {}
@@ -40,6 +41,11 @@ class FailoverSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.after < 1:
             raise ValueError('after must be at least "1s"')
+
+    @property
+    def after(self) -> float:
+        """How long a node must have left probes unanswered."""
+        return (3 if self.heartbeat else 10) if self.given_after is None else self.given_after
 
 
 def unusable_option(key: str, value: str) -> str:

@@ -20,6 +20,10 @@ _CLEARLY_MISSED = 0.8
 """Of the Lease's limit: 12 s by default, where kubelet renews every 10 to 10.4 s."""
 _PROBE_ERROR = 1
 """Silence is counted in whole rounds of probes, so it can be this many seconds too long."""
+_BEAT_LIMIT = 3
+"""An agent's heartbeat comes every second."""
+_AT_ONCE = 2
+"""The last heartbeat, answer and renewal of a machine that lost its power are seen within so many seconds."""
 
 
 class Signs(Struct, frozen=True, gc=False):
@@ -33,6 +37,8 @@ class Signs(Struct, frozen=True, gc=False):
     """Of unanswered probes. None if no probe has ever worked, which makes them no witness."""
     probed: bool = True
     """False if this machine has lately been unable to ask, which also makes the silence no witness."""
+    heart_stopped: bool = False
+    """The agent's heartbeat ended when the probes' answers did, and kubelet has not been heard since."""
 
 
 class Guards(Struct, frozen=True):
@@ -62,7 +68,7 @@ def lease_limit(duration: int) -> float:
 def judge(signs: Signs, after: float) -> State:
     is_overdue = signs.lease_age >= signs.lease_limit
     is_silent = signs.probed and signs.silence is not None and signs.silence >= after
-    if is_silent and (is_overdue or _fell_silent_at_once(signs)):
+    if is_silent and (is_overdue or signs.heart_stopped or _fell_silent_at_once(signs)):
         return "dead"
     if is_overdue:
         return "overdue"
@@ -120,28 +126,38 @@ class Witnesses:
         self._asked: dict[str, float] = {}
         self._leases: dict[str, _LeaseHistory] = {}
         self._silence: dict[str, float] = {}
+        self._answered: dict[str, float] = {}
+        self._beats: dict[str, tuple[str | None, float]] = {}
         self._lock = threading.Lock()
         self._terminating: dict[str, dict[str, float]] = {}
 
-    def see_lease(self, node: str, lease: Lease | None, now: float) -> Signs:
+    def knows_lease(self, node: str) -> bool:
+        return node in self._leases
+
+    def see_lease(self, node: str, lease: Lease | None, now: float) -> None:
         renew_time = lease.spec.renew_time if lease else None
-        history = self._leases.get(node)
-        if history is None:
-            history = self._leases[node] = _LeaseHistory(renew_time, now)
-        elif renew_time not in (None, history.renew_time):  # A deleted Lease is no sign of life.
-            history.renew_time, history.since, history.renewed = renew_time, now, True
+        history = self._leases.setdefault(node, _LeaseHistory(renew_time, now))
+        if renew_time not in (None, history.renew_time):  # A deleted Lease is no sign of life.
+            history.since, history.renew_time, history.renewed = now, renew_time, True
         if lease:
             history.limit = lease_limit(lease.spec.lease_duration_seconds)
-        return self.signs(node, now)
+
+    def see_beat(self, node: str, renew_time: str | None) -> None:
+        """None says that the heartbeat cannot be read, which makes it no witness."""
+        if renew_time is None:
+            self._beats.pop(node, None)
+        elif renew_time != self._beats.get(node, (None,))[0]:
+            self._beats[node] = renew_time, self._clock()
 
     def lose_sight(self) -> None:
         """While the API server is away no kubelet can renew, so each gets its whole time again."""
         self._leases.clear()
+        self._beats.clear()
 
     def see_probe(self, node: str, answered: bool, seconds: float = 0) -> None:
         """An unanswered probe stands for so many seconds. Time in which nobody asked is no silence."""
         if answered:
-            self._silence[node] = 0
+            self._silence[node], self._answered[node] = 0, self._clock()
         elif (silence := self._silence.get(node)) is not None:
             self._silence[node] = silence + seconds
             self._asked[node] = self._clock()
@@ -160,7 +176,16 @@ class Witnesses:
         history = self._leases.get(node) or _LeaseHistory(None, now)
         silence = self._silence.get(node)
         probed = not silence or now - self._asked.get(node, float("-inf")) <= self._probes_last
-        return Signs(now - history.since, history.limit, history.renewed, silence, probed)
+        stopped = bool(silence) and self._heart_stopped(node, history, now)
+        return Signs(now - history.since, history.limit, history.renewed, silence, probed, stopped)
+
+    def _heart_stopped(self, node: str, lease: _LeaseHistory, now: float) -> bool:
+        """An agent that ended before the probes failed, or after, says nothing about its machine."""
+        beat, answered = self._beats.get(node), self._answered.get(node)
+        if beat is None or answered is None:
+            return False
+        is_together = abs(beat[1] - answered) <= _AT_ONCE and lease.since <= answered + _AT_ONCE
+        return is_together and now - beat[1] >= _BEAT_LIMIT
 
     def renew_time(self, node: str) -> str | None:
         history = self._leases.get(node)
@@ -179,5 +204,12 @@ class Witnesses:
         )
 
     def forget(self, node: str) -> None:
-        for history in self._leases, self._silence, self._asked, self._terminating:
+        for history in (
+            self._leases,
+            self._silence,
+            self._asked,
+            self._answered,
+            self._beats,
+            self._terminating,
+        ):
             history.pop(node, None)

@@ -26,6 +26,7 @@ from flexdriver.kube.records import NodeRecord, NodeRecordStatus
 from flexdriver.kube.workqueue import WorkQueue
 from flexdriver.node import identity
 from flexdriver.node.agent.config import NodeConfig, kubeconfig_of, load_cluster_config
+from flexdriver.node.agent.heartbeat import Heart
 from flexdriver.node.agent.holder import serve_questions, was_taken
 from flexdriver.node.agent.lists import Lists
 from flexdriver.node.agent.log import LogFollower
@@ -78,6 +79,7 @@ class Agent:
         self._front_end = front_end(self._api, self._node)
         self._checks = [*checks, self._front_end.findings]
         self._records = Informer(self._api, NodeRecord, fields=f"metadata.name={self._node}")
+        self._heart = Heart(self._api, self._config, self._records, self._node)
         self._publishing = WorkQueue("status of", self._publish, workers=1, max_retry=2)
         self._checking = WorkQueue("checks of", self._check_machine, workers=1)
         self._findings: list[Finding] = []
@@ -101,7 +103,15 @@ class Agent:
             socket.add(self._node)
             self._records.subscribe(lambda old, new: self._publish_soon())
             self._checking.add(self._node)
-            for part in socket, self._lists, upkeep, self._checking, self._publishing, self._records:
+            for part in (
+                socket,
+                self._lists,
+                upkeep,
+                self._checking,
+                self._publishing,
+                self._heart,
+                self._records,
+            ):
                 part.start()
             self._watch_machine(upkeep)
 
@@ -172,7 +182,7 @@ class Agent:
             public_key=self._public_key,
             answers=answers,
             volumes=local_volumes(self._config.in_use.state_dir),
-            findings=tuple(map(msgspec.structs.asdict, [*findings, *self._findings])),
+            findings=tuple(map(msgspec.structs.asdict, [*findings, *self._heart.findings, *self._findings])),
         )
 
 

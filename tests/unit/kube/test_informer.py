@@ -45,7 +45,7 @@ def informer(api):
     informer = Informer(api, Pod)
     yield informer
     # Park its thread, which would otherwise write into the logs of later tests.
-    api.list_at_version = api.has_reached = api.watch = lambda *_, **__: threading.Event().wait()
+    api.pages = api.has_reached = api.watch = lambda *_, **__: threading.Event().wait()
 
 
 def start(informer):
