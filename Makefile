@@ -15,6 +15,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: demo demo-failover test test-all test-privileged lint test-unit test-host test-lowest bench bundle
 .PHONY: test-admin test-postgres test-cluster test-csi test-san test-failover test-upgrade test-backends torture
+.PHONY: endurance
 .PHONY: lane-waiting lane-computing loop-devices demo-packages
 
 demo: loop-devices demo-packages $(VENV)/driver.done
@@ -78,6 +79,25 @@ test-backends: build/lab.done
 
 torture: build/lab.done
 	$(PYTEST) --capture=no tests/torture
+
+# Each part leaves its log in build/endurance once it has passed, so a second call goes on where the first
+# stopped. A part's number is its seed. `make -j3 endurance` runs three at a time.
+parts = $(foreach seed,$(2),build/endurance/$(1)-$(seed).log)
+endurance: $(call parts,starved,default tuned) $(call parts,model,1 2 3 4 5 6 7 8 9 10) \
+	$(call parts,cluster-flexvolume,1 2 3 4 5) $(call parts,cluster-csi,6 7 8 9 10) \
+	$(call parts,san-flexvolume,1 2) $(call parts,san-csi,3 4)
+
+define part
+build/endurance/$(1)-%.log: | build/lab.done
+	@mkdir -p $$(@D)
+	$(2) $(PYTEST) --capture=no -m long tests/torture/$(3) >$$@.part 2>&1
+	@mv $$@.part $$@
+endef
+$(eval $(call part,starved,TORTURE_SECONDS=3600,test_starvation.py -k $$*))
+$(eval $(call part,model,TORTURE_SEED=$$*,test_model.py))
+$(foreach end,flexvolume csi,\
+	$(eval $(call part,cluster-$(end),TORTURE_FAULTS=100 TORTURE_SEED=$$*,test_cluster_faults.py -k $(end)))\
+	$(eval $(call part,san-$(end),TORTURE_FAULTS=25 TORTURE_SEED=$$*,test_san_faults.py -k $(end))))
 
 # `make test` with the lowest version that setup.cfg allows of each of the driver's libraries. uv
 # installs them, as pip would download one release after another to find a boto3 that fits.

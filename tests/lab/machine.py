@@ -169,6 +169,23 @@ class Machine:
         (pid,) = processes_with(arguments, self._live("/proc"))
         return peak_memory(self._live(f"/proc/{pid}"))
 
+    def footprint(self, *arguments):
+        """The same process's number, and its resident MiB, threads and open files. None if none runs."""
+        with suppress(OSError, ValueError, IndexError):
+            (pid,) = processes_with(arguments, self._live("/proc"))
+            process = self._live(f"/proc/{pid}")
+            memory = int((process / "status").read_text().partition("VmRSS:")[2].split()[0]) // 1024
+            return (self.pid, pid), (memory, *(len(os.listdir(process / each)) for each in ("task", "fd")))
+        return None
+
+    def limit_cpu(self, share):
+        """Give all of its processes together so much of one core; with None, no limit."""
+        quota = share and round(share * 100_000)
+        for cgroup in self._cgroups.values():
+            for name, unlimited in ("cpu.max", "max"), ("cpu.cfs_quota_us", -1):
+                if (cgroup / name).exists():
+                    (cgroup / name).write_text(str(quota or unlimited))
+
     def log(self, service):
         return self.path(f"/var/log/{service}.log").read_text(errors="replace")
 

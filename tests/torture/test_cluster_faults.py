@@ -1,4 +1,7 @@
-"""Random faults against recording writers on the cluster lab, with three workers and two masters."""
+"""Random faults against recording writers on the cluster lab, with two masters and four workers.
+
+The last worker suffers no fault of its own, and its pod must never be disturbed.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +11,16 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import requests
 
-from tests.e2e.failover.scene import Scene, on_masters, start_fast_lab
-from tests.lab import installation
+from tests.e2e.failover.scene import FAST_KUBELET, HEARTBEAT_CONFIG, Scene, on_masters, start_fast_lab
+from tests.lab import installation, manifests
 from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
-from tests.lab.kube import ApiError, is_ready
+from tests.lab.kube import ApiError, is_ready, restarts
 from tests.lab.waiting import wait_until
 from tests.torture.faults import PATIENCE, Faults, long_run
+from tests.torture.footprints import Footprints
 
 QUICK = 6
+BYSTANDER = "bystander"
 STATE_DIR = "/var/lib/flexdriver"
 
 pytestmark = pytest.mark.host
@@ -26,16 +31,19 @@ class ClusterFaults(Faults):
     lasts = (1, 12)
     gap = (0.5, 4)
 
-    def __init__(self, scene, apps, seed):
+    def __init__(self, scene, apps, seed, bystander):
         super().__init__(scene.cluster, scene.recorder, apps, seed)
+        self.footprints = Footprints(self.cluster.nodes.values())
+        self._bystander = bystander
+        self._spares_masters = seed % 5 == 0  # So that in some runs the controllers live to show a leak.
         self.scene = scene
         self._config = self.cluster.current_config()
         self._starved = set()
         self.between_checks = len(self.kinds())
 
     def kinds(self):
-        workers, masters = self.cluster.workers, self.cluster.masters
-        return [
+        workers, masters = self.cluster.workers[:-1], self.cluster.masters
+        kinds = [
             *3 * [(self.power_off, workers), (self.cut, workers)],
             *2 * [(self.freeze, workers), (self.storage_error, self.apps)],
             *((fault, workers) for fault in (self.skewed_clock, self.kubelet, self.agent)),
@@ -46,6 +54,7 @@ class ClusterFaults(Faults):
             (self.full_pool, ["pool"]),
             (self.read_only_state, workers + masters),
         ]
+        return [kind for kind in kinds if not (self._spares_masters and kind[1] is masters)]
 
     def shuffled(self):
         """A map that etcd has forgotten takes minutes to undo, so most faults come in the meantime."""
@@ -58,7 +67,12 @@ class ClusterFaults(Faults):
         self.cluster.configure(self._config)  # A machine that was cut off may have missed the correction.
         while self._starved:
             self._revive(self._starved.pop())
-        return super().expect_order()
+        records, pod = super().expect_order(), self._bystander
+        assert self.scene.exists(pod)
+        assert not restarts(self.cluster.get("pod", pod.name))
+        assert self.holders(BYSTANDER) == [pod.node.name]
+        self.footprints.sample()
+        return records
 
     def holders(self, app):
         return self.scene.holders(app)
@@ -151,8 +165,15 @@ class ClusterFaults(Faults):
 
 
 @pytest.fixture(params=EITHER_FRONT_END)
-def cluster(request, private_mounts):
-    with start_fast_lab(workers=3, masters=2, pool=True, **on_masters(request.param)) as cluster:
+def cluster(request, private_mounts, seed):
+    """With an even seed, kubelet's Lease is as slow as ever, and the heartbeat is the witness."""
+    options = on_masters(request.param)
+    if seed % 2 == 0:
+        options |= {
+            "extra_config": HEARTBEAT_CONFIG,
+            "kubelet": FAST_KUBELET | {"nodeLeaseDurationSeconds": 40},
+        }
+    with start_fast_lab(workers=4, masters=2, pool=True, **options) as cluster:
         yield cluster
 
 
@@ -188,7 +209,11 @@ def job_after_job(scene, app):
     [pytest.param(QUICK, 1, id="quick"), pytest.param(*long_run(200), id="long", marks=pytest.mark.long)],
 )
 def test_writers_survive_random_faults(cluster, count, seed):
-    scene = Scene(cluster)
+    scene, spared = Scene(cluster), cluster.workers[-1]
+    cluster.add_volume(BYSTANDER)
+    cluster.apply(manifests.deployment(BYSTANDER, [BYSTANDER], prefer=spared.name))
+    bystander = cluster.wait_for_pod(BYSTANDER, spared)
+    cluster.patch("node", spared.name, {"spec": {"unschedulable": True}})
     kinds = [("deployment", "ext4"), ("stateful_set", "ext4"), ("deployment", "xfs"), ("stateful_set", "xfs")]
     apps = [
         scene.add_writer(n, kind, fs_type, prefer=None, pause=0.5) for n, (kind, fs_type) in enumerate(kinds)
@@ -196,7 +221,10 @@ def test_writers_survive_random_faults(cluster, count, seed):
 
     with job_after_job(scene, scene.name("job")) as job:
         apps.append(job)
-        ClusterFaults(scene, apps, seed).strike(count)
+        faults = ClusterFaults(scene, apps, seed, bystander)
+        faults.strike(count)
 
+    cluster.exec(bystander.name, "echo well | dd of=/data/proof conv=fsync")
     scene.mend()
     wait_until(lambda: not any(map(cluster.devices, apps)), "every device to go", timeout=300)
+    faults.footprints.expect_flat()

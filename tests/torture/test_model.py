@@ -5,6 +5,7 @@ To see one run again, with its story: Run(SEED).play().
 
 import itertools
 import logging
+import os
 import re
 from contextlib import nullcontext
 
@@ -47,7 +48,7 @@ def test_no_invariant_is_broken():
 @pytest.mark.long
 @pytest.mark.parametrize("part", range(1, PARTS + 1))
 def test_no_invariant_is_broken_in_a_million_steps(part):
-    play(1_000_000 // PARTS, first_seed=part * 1000)
+    play(1_000_000 // PARTS, first_seed=(int(os.environ.get("TORTURE_SEED", 0)) * PARTS + part) * 1000)
 
 
 def test_a_deposed_leader_is_not_entered_again_in_mid_call():

@@ -8,7 +8,8 @@ import pytest
 from tests.e2e.failover.recording import NetworkRecorder
 from tests.e2e.san.san_cluster import SanCluster
 from tests.e2e.san.scenario import stop_daemon
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
+from tests.lab.driver_cluster import staging_path
+from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import wait_until
 from tests.standins import server
 from tests.torture.faults import PATIENCE, Faults, long_run
@@ -37,7 +38,7 @@ class SanFaults(Faults):
             (self.portal_down, self.cluster.storage.portals),
             *((fault, ["the array's API"]) for fault in (self.storage_error, self.lost_replies)),
             (self.unmap_by_hand, self.apps),
-            (self.controller, self.cluster.masters),
+            (self.controller, self.cluster.controllers),
             (self.api_server, ["api"]),
         ]
 
@@ -47,8 +48,9 @@ class SanFaults(Faults):
 
     def devices_are_tidy(self, places):
         def is_tidy(node):
-            own = {self.pvs[app] for app, place in places.items() if place == node.name}
-            staged = {path.rpartition("/")[2] for path in node.mounts() if "/flexdriver/san/mounts/" in path}
+            here = (self.pvs[app] for app, place in places.items() if place == node.name)
+            own = {staging_path(self.cluster.driver, pv) for pv in here}
+            staged = {path for path in node.mounts() if path.startswith("/var/lib/kubelet/plugins/")}
             maps, paths = node.glob("/sys/block/dm-*"), node.glob("/sys/block/dm-*/slaves/*")
             disks = node.glob("/sys/block/sd*")
             return staged == own and len(maps) == len(own) and len(paths) == len(disks) == 2 * len(own)
@@ -94,9 +96,10 @@ def _changes_an_export(request):
     return request.json["method"] in ("export_create", "export_destroy")
 
 
-@pytest.fixture
-def cluster():
-    with SanCluster.running(kubelet={"nodeStatusUpdateFrequency": "2s"}) as cluster:
+@pytest.fixture(params=EITHER_FRONT_END)
+def cluster(request):
+    kubelet = {"nodeStatusUpdateFrequency": "2s"}
+    with SanCluster.running(kubelet=kubelet, front_ends=[request.param]) as cluster:
         yield cluster
 
 

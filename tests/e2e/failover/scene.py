@@ -20,12 +20,13 @@ FAST_KUBELET = {
     "nodeStatusReportFrequency": "5m",
 }
 FAST_CONFIG = '[failover]\nafter = "3s"'
+HEARTBEAT_CONFIG = "[failover]\nheartbeat = true"
 QUICK_ELECTION = ("--leader-elect-lease-duration=8s", "--leader-elect-renew-deadline=7s")
 
 
 def start_fast_lab(workers=2, masters=1, **options):
     fast = {"extra_config": FAST_CONFIG, "kubelet": FAST_KUBELET, "controller_manager": QUICK_ELECTION}
-    return DriverCluster.start(workers, masters, **fast, **options)
+    return DriverCluster.start(workers, masters, **fast | options)
 
 
 def on_masters(front_end):

@@ -1,0 +1,38 @@
+"""The memory, threads and open files of the controllers and the agents, over a long run."""
+
+from collections import defaultdict
+
+_PROCESSES = {"controller": "--plugin-dir", "agent": "--service-account"}
+_UNITS = "MiB", "threads", "files"
+_SLACK = 8, 8, 8
+_ENOUGH = 6
+
+
+class Footprints:
+    def __init__(self, machines):
+        self._machines = list(machines)
+        self._samples = defaultdict(list)
+
+    def sample(self):
+        for machine in self._machines:
+            for arguments in _PROCESSES.items():
+                if found := machine.footprint(*arguments):
+                    self._samples[f"the {arguments[0]} on {machine.name}", found[0]].append(found[1])
+
+    def expect_flat(self):
+        """Compare the least of each process's second third of samples with the least of its last third.
+
+        Pools fill at first, and a sample may fall into a burst of work. A leak raises every later sample.
+        """
+        grown = []
+        for (name, _), samples in self._samples.items():
+            if len(samples) >= _ENOUGH:
+                third = len(samples) // 3
+                early, late = (list(map(min, *each)) for each in (samples[third:-third], samples[-third:]))
+                changes = ", ".join(map("{} to {} {}".format, early, late, _UNITS))
+                print(f"{name}, {len(samples)} samples: {changes}")
+                if any(
+                    after > before + slack for before, after, slack in zip(early, late, _SLACK, strict=True)
+                ):
+                    grown.append(f"{name}: {changes}")
+        assert not grown
