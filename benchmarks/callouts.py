@@ -143,13 +143,14 @@ def main():
         node = Machine(Path(scratch, "node"))
         node.install(bundle)
         size = int(succeed("du", "--summarize", "--block-size=1", node.folder).split()[0])
+        runs = [measure_isattached(Machine(Path(scratch, f"master{run}")), bundle) for run in range(3)]
         targets = {
             "Node call-outs / bash and jq": (measure_mounting(node), 1),
             "10,000 other mounts / none": (measure_crowding(node), 2),
-            "isattached / Go": (measure_isattached(Machine(Path(scratch, "master")), bundle), 1),
+            "isattached / Go, the worst of three runs": (max(runs), 0.8),
             "Bundle on disk, MiB": (size / 2**20, 40),
         }
-    results.save("callouts", targets)
+    results.save("callouts", targets, isattached=runs)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,14 @@ from itertools import pairwise
 import click
 
 from benchmarks import results
-from tests.e2e.failover.scene import Scene, start_fast_lab
+from tests.e2e.failover.scene import HEARTBEAT_CONFIG, Scene, start_fast_lab
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.kube import is_ready
 from tests.lab.waiting import wait_until
 
 PHASES = ("detect", "fence", "attach", "start")
 BASELINE, DEFAULT, FAST, TWENTY = "out-of-service taint", "default settings", "fast profile", "20 volumes"
+HEARTBEAT = "heartbeat"
 CSI, CSI_LEADER = "CSI, default settings", "CSI, controller dies too"
 OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 
@@ -27,11 +28,17 @@ OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 class Variant:
     """flexdriver's own failover."""
 
-    def __init__(self, name, cluster, workers, volumes=1, period=10):
-        """period is that of kubelet's Lease renewals, and of its status updates."""
+    scene_type = Scene
+
+    def __init__(self, name, cluster, workers, volumes=1, period=10, detection=None):
+        """period is that of kubelet's Lease renewals, and of its status updates.
+
+        detection is the usual time from the power-off to the verdict, where the Lease has no part in it.
+        """
+        self.detection = detection
         self.name = name
         self.cluster = cluster
-        self.scene = Scene(cluster)
+        self.scene = self.scene_type(cluster)
         self.workers = workers
         self.volumes = volumes
         self.period = period
@@ -39,8 +46,8 @@ class Variant:
 
     def measure(self, runs):
         """Return each run's seconds by phase."""
+        apps = self.start_writers()
         old, new = self.workers
-        apps = self._start_writers()
         # Both of kubelet's timers add up to a period each, so the runs are spread evenly over both.
         evenly = [(number + 0.5) / runs * self.period for number in range(runs)]
         measured = []
@@ -49,7 +56,7 @@ class Variant:
             self._wait_for_renewal(old, offset)
             measured.append(self._fail_over(apps, old, new))
             click.echo(f"{self.name}: {_seconds(measured[-1])}", err=True)
-            self.agent_memory = max(self.agent_memory, new.peak_memory("agent", "--service-account"))
+            self.note_memory(new)
             self.restore(old)
             old, new = new, old
         self.scene.remove_workloads()
@@ -57,11 +64,16 @@ class Variant:
 
     def set_status_timer(self, old, new, offset, lag):
         """Restart the new node's kubelet, so that its updates come a fixed time plus lag after detection."""
-        detection = max(1.2 * self.period, offset + self.period)
+        detection = (
+            offset + self.detection if self.detection else max(1.2 * self.period, offset + self.period)
+        )
         self._wait_for_renewal(old, (detection + lag) % self.period)
         new.restart("kubelet")
         new.wait_until_ready()
         time.sleep(5)  # Its start-up would compete for the cores.
+
+    def note_memory(self, node):
+        self.agent_memory = max(self.agent_memory, node.peak_memory("agent", "--service-account"))
 
     def detect(self, node):
         wait_until(lambda: self.cluster.is_quarantined(node), "the quarantine", interval=0.1)
@@ -71,7 +83,7 @@ class Variant:
         self.scene.expect_return(node)
         node.wait_until_ready()
 
-    def _start_writers(self):
+    def start_writers(self):
         names = [node.name for node in self.workers]
         term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": names}]}
         pair = {
@@ -125,7 +137,10 @@ class Baseline(Variant):
     def measure(self, runs):
         for node in self.workers:
             self.cluster.annotate("node", node.name, {"flexdriver.io/failover": "false"})
-        return super().measure(runs)
+        measured = super().measure(runs)
+        for node in self.workers:
+            self.cluster.annotate("node", node.name, {"flexdriver.io/failover": None})
+        return measured
 
     def set_status_timer(self, *_):
         """Here the new pod waits on its node long before the volume is free."""
@@ -173,10 +188,15 @@ def measure_all(runs):
         with start_fast_lab() as lab:
             return Variant(FAST, lab, lab.workers, period=1).measure(runs)
 
+    def with_heartbeat():
+        with DriverCluster.start(extra_config=HEARTBEAT_CONFIG) as lab:
+            return Variant(HEARTBEAT, lab, lab.workers, detection=3).measure(runs)
+
     with DriverCluster.start(workers=4) as lab, ThreadPoolExecutor() as pool:
         baseline = pool.submit(Baseline(BASELINE, lab, lab.workers[2:]).measure, runs)
-        beside = pool.submit(fast)
-        measured = {DEFAULT: Variant(DEFAULT, lab, lab.workers[:2]).measure(runs), FAST: beside.result()}
+        beside = pool.submit(with_heartbeat)
+        measured = {DEFAULT: Variant(DEFAULT, lab, lab.workers[:2]).measure(runs), HEARTBEAT: beside.result()}
+        measured[FAST] = fast()
         measured = {BASELINE: baseline.result(), **measured}
         twenty = Variant(TWENTY, lab, lab.workers[:2], volumes=20)
         measured[TWENTY] = twenty.measure(runs)
@@ -188,7 +208,9 @@ def _seconds(run):
     return "  ".join(f"{phase} {run[phase]:.1f}" for phase in PHASES) + f"  total {sum(run.values()):.1f} s"
 
 
-def report(measured, agent_memory, csi_memory):
+def tabulate(measured):
+    """Print the medians. Return what gives one, and the means for the chart."""
+
     def median(name, phases=PHASES):
         return statistics.median(sum(run[phase] for phase in phases) for run in measured[name])
 
@@ -198,18 +220,24 @@ def report(measured, agent_memory, csi_memory):
         totals = [sum(run.values()) for run in runs]
         cells = "".join(f"{median(name, phases):8.1f}" for phases in (*zip(PHASES), PHASES))
         click.echo(f"{name:26}{cells}   {min(totals):.1f}-{max(totals):.1f}")
+    means = {
+        name: {phase: statistics.mean(run[phase] for run in runs) for phase in PHASES}
+        for name, runs in measured.items()
+    }
+    return median, means
+
+
+def report(measured, agent_memory, csi_memory):
+    median, means = tabulate(measured)
     targets = {
         "Failover / out-of-service taint": (median(DEFAULT) / median(BASELINE), 0.33),
-        "Fast profile / out-of-service taint": (median(FAST) / median(BASELINE), 0.15),
+        "Heartbeat / out-of-service taint": (median(HEARTBEAT) / median(BASELINE), 0.17),
+        "Fast profile / out-of-service taint": (median(FAST) / median(BASELINE), 0.07),
         "20 volumes / one, from detection": (median(TWENTY, PHASES[1:]) / median(DEFAULT, PHASES[1:]), 2),
         "Agent with 20 volumes, MiB": (agent_memory, 60),
         "CSI failover / FlexVolume's": (median(CSI) / median(DEFAULT), 1),
         "CSI, controller dies too / out-of-service taint": (median(CSI_LEADER) / median(BASELINE), 0.5),
         "Agent with CSI, MiB": (csi_memory, 70),
-    }
-    means = {
-        name: {phase: statistics.mean(run[phase] for run in runs) for phase in PHASES}
-        for name, runs in measured.items()
     }
     results.save("failover", targets, means=means, runs=measured)
 

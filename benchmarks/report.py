@@ -33,10 +33,12 @@ def draw_targets(axes, targets):
 
 
 def draw(saved, targets):
-    figure = Figure(figsize=(9, 8), layout="constrained")
-    above, below = figure.subplots(2, height_ratios=(1, 2.6))
-    if "failover" in saved:
-        draw_failover(above, saved["failover"]["means"])
+    figure = Figure(figsize=(9, 13), layout="constrained")
+    above, below = figure.subplots(2, height_ratios=(1, 3.4))
+    if variants := {
+        name: phases for each in saved.values() for name, phases in each.get("means", {}).items()
+    }:
+        draw_failover(above, variants)
     draw_targets(below, targets)
     for axes in above, below:
         axes.invert_yaxis()

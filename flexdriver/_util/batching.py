@@ -11,6 +11,8 @@ R = TypeVar("R")
 
 _PATIENCE = 1
 """Rule 14: a batch that takes longer than this many seconds is overtaken by the next."""
+_LINGER = 0.025
+"""Two batches in a row are the start of a crowd, so the second gathers for at least so many seconds."""
 
 
 class _Batch(Generic[T, R]):
@@ -43,10 +45,11 @@ class Batcher(Generic[T, R]):
             return batch.outcome.result()
         try:
             try:
-                if delay:
-                    time.sleep(delay)
                 if earlier and earlier.leader != batch.leader:
+                    time.sleep(max(delay, _LINGER))
                     wait([earlier.outcome], _PATIENCE)
+                elif delay:
+                    time.sleep(delay)
             finally:
                 with self._lock:
                     del self._gathering[key]

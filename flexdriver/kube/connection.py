@@ -102,6 +102,7 @@ class Connection:
             verify=_tls(self._cluster, user),
             proxy=self._proxy,
             trust_env=False,
+            limits=httpx2.Limits(max_connections=100, max_keepalive_connections=100),
         )
 
 

@@ -103,10 +103,19 @@ class GuestNode:
         lines = self.read("/proc/mounts").splitlines()
         return {target: source for source, target, *_ in map(str.split, lines)}
 
+    def retune_kubelet(self, settings):
+        """Restart kubelet with these KubeletConfiguration fields, and wait until it renews its Lease."""
+
+        def duration():
+            return self.cluster.get("lease", self.name, "kube-node-lease")["spec"]["leaseDurationSeconds"]
+
+        self._configure(settings)
+        self.run("sync", "--file-system", "/")
+        self.run("kill", "-KILL", *self.sh("pidof kubelet").split())
+        wait_until(lambda: duration() == settings["nodeLeaseDurationSeconds"], "the new kubelet")
+
     def join(self):
-        settings = _KUBELET | self.cluster.kubelet_settings
-        for path, text in components.node_files(CREDENTIALS, settings).items():
-            self.write(path, text, 0o755)
+        self._configure({})
         for name in ("tls.crt", "tls.key", f"{self.name}.conf"):
             self.write(f"{CREDENTIALS}/{name}", self.cluster.kubeconfig.with_name(name).read_text())
         self.run("mkdir", "-p", PLUGIN_DIR)
@@ -142,6 +151,11 @@ class GuestNode:
             return not taints & {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
 
         wait_until(is_usable, f"{self.name} to be Ready", timeout=400, interval=1)
+
+    def _configure(self, settings):
+        settings = _KUBELET | self.cluster.kubelet_settings | settings
+        for path, text in components.node_files(CREDENTIALS, settings).items():
+            self.write(path, text, 0o755)
 
     def _start_containerd(self):
         self.run("sh", "-ec", _PREPARE, self.name)

@@ -56,16 +56,16 @@ class PlainController:
         for driver in drivers:
             (self.plugins / driver.replace("/", "~")).mkdir(exist_ok=True)
 
-        def is_ready():
-            assert self.process.poll() is None, self.log.read_text()
-            with self.cluster.inside(), requests.Session() as session:
-                session.trust_env = False
-                try:
-                    return session.get(f"http://127.0.0.1:{PORT}/readyz", timeout=10).ok
-                except requests.RequestException:
-                    return False
+        wait_until(self.is_ready, "the controller to be ready", 600, interval=0.05)
 
-        wait_until(is_ready, "the controller to be ready", interval=0.05)
+    def is_ready(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with self.cluster.inside(), requests.Session() as session:
+            session.trust_env = False
+            try:
+                return session.get(f"http://127.0.0.1:{PORT}/readyz", timeout=10).ok
+            except requests.RequestException:
+                return False
 
     def kill(self):
         if self.process:

@@ -1,7 +1,7 @@
 """Each backend on a stand-in in which many hosts hold many volumes, for counting its requests."""
 
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -13,7 +13,7 @@ from flexdriver.backends.cloud import INSTALLATION_TAG, NAME_TAG
 from flexdriver.control.attacher import Attacher
 from flexdriver.locator import Locator
 from flexdriver.notes import VolumeNote
-from flexdriver.testing import KnownNodes, make_backend
+from flexdriver.testing import KnownNodes, make_backend, options
 from flexdriver.units import GIB
 from tests.standins.azure import AzureStandIn
 from tests.standins.ec2 import Ec2StandIn
@@ -23,6 +23,16 @@ from tests.unit.backends import arrays
 from tests.unit.backends.clouds import cinder_rig, public_clouds
 
 PER_HOST = 10
+MOST_FOR_A_MOVE = {
+    "ibm-connect": 18,
+    "ibm-svc": 12,
+    "targetd": 12,
+    "cinder, Nova": 37,
+    "cinder, iSCSI": 42,
+    "ebs": 23,
+    "azure": 20,
+    "gluster-block": 0,
+}
 
 
 class Records(KnownNodes):
@@ -39,6 +49,9 @@ class Records(KnownNodes):
 
     def announce(self, node, read):
         read()
+
+    def lock_host(self, node):
+        return nullcontext()
 
     def note(self, name):
         return self._crowd.notes.get(name)
@@ -68,6 +81,18 @@ class Crowd:
     def new_controller(self):
         backend = make_backend(self._folder / "state", self._table)
         return Attacher(backend, Records(backend, self))
+
+    def move(self, attacher, volume, node):
+        assert attacher.detach(volume, self.attached[volume])
+        attacher.attach(options(volume), node)
+        self.attached[volume] = node
+
+    def requests_of_a_move(self, attacher):
+        """Of a second one, which has no volume or host in common with the first."""
+        first, second = (f"{node.name}-v0" for node in self.nodes[:2])
+        self.move(attacher, first, self.nodes[-1].name)
+        attacher.holder_cache.take()
+        return self.requests_of(partial(self.move, attacher, second, self.nodes[-2].name))
 
     def requests_of(self, work):
         before = len(self.server.requests)
@@ -172,12 +197,13 @@ BACKENDS = {
 
 
 @contextmanager
-def crowd_of(backend, folder, hosts):
+def crowd_of(backend, folder, hosts, in_a_hurry=True):
     with (
         pytest.MonkeyPatch.context() as monkeypatch,
         public_clouds.confined_to_loopback(monkeypatch),
         BACKENDS[backend](folder, [f"n{number}" for number in range(hosts)]) as crowd,
     ):
-        arrays.hurry(monkeypatch)
-        cinder_rig.hurry(monkeypatch)
+        if in_a_hurry:
+            arrays.hurry(monkeypatch)
+            cinder_rig.hurry(monkeypatch)
         yield crowd
