@@ -63,9 +63,7 @@ def measure_at_the_rate(folder):
 
 def main():
     print(f"requests with {HOSTS} hosts and {HOSTS * PER_HOST} volumes")
-    print(
-        f"{'':16}{'first minute':>14}{'idle minute':>14}{'limit':>8}{'one move':>10}{'of 50':>8}{'idle CPU':>10}"
-    )
+    print(" " * 16 + "  first minute   idle minute   limit  one move   of 50  idle CPU")
     shares, targets, growths = [], {}, []
     for name in BACKENDS:
         with tempfile.TemporaryDirectory() as folder, crowd_of(name, Path(folder), HOSTS) as crowd:

@@ -41,6 +41,17 @@ def test_an_agent_can_write_its_own_record_and_no_other(cluster, agent):
         agent.patch("noderecord", f"{other}/status", {"status": {"note": "theirs"}})
 
 
+@needs_policies
+def test_an_agent_cannot_beat_for_another_node(cluster, agent):
+    beat = {
+        "apiVersion": "flexdriver.io/v1",
+        "kind": "Heartbeat",
+        "metadata": {"name": cluster.workers[1].name},
+    }
+    with pytest.raises(ApiError, match="only the record of its own node"):
+        agent.request("POST", "/apis/flexdriver.io/v1/heartbeats", json=beat)
+
+
 def test_an_agent_can_change_no_list_and_no_node_and_read_no_secret(cluster, agent):
     own = cluster.workers[0].name
     for attempt in (

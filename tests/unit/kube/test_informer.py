@@ -9,6 +9,7 @@ from flexdriver.controller.endpoints import count_unreadable
 from flexdriver.errors import UnreachableError
 from flexdriver.kube import api as api_module
 from flexdriver.kube.api import Api
+from flexdriver.kube.cache import Cache
 from flexdriver.kube.informer import Informer
 from flexdriver.kube.objects import Pod
 from tests.unit.kube.server import PodServer, pod
@@ -60,6 +61,23 @@ def test_a_frame_ends_at_a_line_feed_alone(server, informer, text):
     until(lambda: informer.get("ns/db"))
     assert informer.get("ns/db").metadata.annotations == {"flexdriver.io/note": text}
     assert server.full_lists == 1
+
+
+def test_only_pods_that_could_have_a_volume_are_kept_and_a_relist_copies_none(server, api, informer):
+    def with_volume(name, source):
+        return pod(name) | {"spec": {"volumes": [{"name": "v", source: {"claimName": "v", "driver": "a/b"}}]}}
+
+    informer._keeps = Cache(api).pods._keeps
+    for source in "persistentVolumeClaim", "ephemeral", "flexVolume", "projected":
+        server.put(with_volume(source, source))
+    start(informer)
+    server.put(pod("bare"))
+    server.put(with_volume("late", "ephemeral"))
+    until(lambda: informer.get("ns/late"))
+    before = informer.values()
+    assert [each.name for each in before] == ["persistentVolumeClaim", "ephemeral", "flexVolume", "late"]
+    informer._relist()
+    assert list(map(id, informer.values())) == list(map(id, before))
 
 
 def test_an_unreadable_object_in_a_list_holds_up_no_other(server, informer):

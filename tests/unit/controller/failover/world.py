@@ -20,7 +20,7 @@ from flexdriver.flex.front_end import FlexFrontEnd
 from flexdriver.flex.protocol import Options
 from flexdriver.kube.cache import Cache
 from flexdriver.kube.objects import Lease, Node, Object, PersistentVolume, PersistentVolumeClaim, Pod
-from flexdriver.kube.records import NodeRecord
+from flexdriver.kube.records import Heartbeat, NodeRecord
 from tests.torture.api_model import ModelApi, Store
 from tests.unit.control.model import Array, ArrayBackend, MemoryPorts
 from tests.unit.controller.failover import objects
@@ -71,7 +71,7 @@ class WatchedApi(ModelApi):
 
     def _show(self, plural, key):
         body = self.store.all(plural).get(key)
-        for informer in self.cache.informers:
+        for informer in *self.cache.informers, self.cache.heartbeats:
             if plural == informer._kind.PLURAL and not self.stalled:
                 informer._apply(key, body and msgspec.convert(body, informer._kind))
 
@@ -99,7 +99,8 @@ class World:
         self.events = []
         self.secrets = {}
         self.leading = True
-        self.renewing, self.answering = set("abcde"), set("abcde")
+        self.renewing, self.answering, self.beating = set("abcde"), set("abcde"), set()
+        self.lease_period = 1
         self.runtime = SimpleNamespace(
             config=Config(failover=settings or {}),
             cluster=ClusterConfig(),
@@ -131,7 +132,9 @@ class World:
     def run(self, seconds):
         for _ in range(seconds):
             self.now += 1
-            for name in sorted(self.renewing):
+            for name in sorted(self.beating):
+                self.api.put(Heartbeat, {"metadata": {"name": name}, "spec": {"renewTime": str(self.now)}})
+            for name in sorted(self.renewing) if self.now % self.lease_period == 0 else ():
                 metadata = {"name": name, "namespace": LEASES}
                 self.api.put(Lease, {"metadata": metadata, "spec": {"renewTime": str(self.now)}})
             for name in "abcde":
@@ -173,6 +176,7 @@ class World:
     def power_off(self, *names):
         self.renewing -= set(names)
         self.answering -= set(names)
+        self.beating -= set(names)
         self.ports.silent |= set(names)
 
     def power_on(self, *names):
