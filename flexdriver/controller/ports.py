@@ -38,6 +38,7 @@ class ClusterPorts(VolumeRecords, Ports):
         super().__init__(backend, api, self._cluster.namespace)
         self.state_dir = config.state_dir
         self._driver = config.backend(backend).driver
+        self._other_backends = config.backends.keys() - {backend}
         self._cache = cache
         self._leadership = leadership
         self._pause = pause
@@ -83,10 +84,13 @@ class ClusterPorts(VolumeRecords, Ports):
         return record.status.public_key if record else ""
 
     def mounted_on(self, name: str) -> dict[str, int]:
+        """A node whose config has a renamed table reports under that name, which may stand for this one."""
         return {
             record.name: each.generation
-            for record in self._cache.records_by_mount[f"{self.backend}/{name}"]
-            for each in record.status.volumes[self.backend]
+            for record in self._cache.records_by_mount[name]
+            for table, volumes in record.status.volumes.items()
+            if table not in self._other_backends
+            for each in volumes
             if each.alive and name in (each.pv, each.volume)
         }
 

@@ -41,14 +41,14 @@ class Cache:
         )
         self.records_by_mount = self.records.index(
             lambda record: [
-                f"{backend}/{name}"
-                for backend, volumes in record.status.volumes.items()
+                name
+                for volumes in record.status.volumes.values()
                 for each in volumes
                 if each.alive
                 for name in {each.pv, each.volume or each.pv}
             ]
         )
-        """By BACKEND/PV and BACKEND/VOLUME: the nodes that last reported it mounted and alive."""
+        """By PV and by volume: the nodes that last reported it mounted and alive."""
 
     def start(self) -> None:
         for informer in self.informers:

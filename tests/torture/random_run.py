@@ -262,7 +262,7 @@ class Run:
             world.store.restore(self._backup)
             world.kubernetes.uncertain.clear()
             world.invariants.quarantines.clear()
-            for node in () if world.can_fence else world.nodes:
+            for node in () if world.can_fence else 2 * world.nodes:  # It writes, and then sees its write.
                 world.run_agent(node)
             for controller in world.controllers.values():
                 controller.watcher.catch_up()

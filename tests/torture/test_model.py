@@ -35,10 +35,12 @@ def _quiet():
 
 
 def play(steps, first_seed):
-    for seed in itertools.count(first_seed):
-        steps -= Run(seed).play()
-        if steps <= 0:
-            return
+    seeds, violations = itertools.count(first_seed), []
+    while steps > 0:
+        run = Run(next(seeds))
+        violations += filter(None, [_violation(run)])
+        steps -= run.world.steps
+    assert not violations, "\n".join(violations)
 
 
 def test_no_invariant_is_broken():
@@ -49,6 +51,13 @@ def test_no_invariant_is_broken():
 @pytest.mark.parametrize("part", range(1, PARTS + 1))
 def test_no_invariant_is_broken_in_a_million_steps(part):
     play(1_000_000 // PARTS, first_seed=(int(os.environ.get("TORTURE_SEED", 0)) * PARTS + part) * 1000)
+
+
+@pytest.mark.parametrize(
+    "seed", [11173, 12043, 17139], ids=["deleted and unmapped", "restored twice", "renamed and hidden"]
+)
+def test_a_run_that_once_failed(seed):
+    assert Run(seed).play()
 
 
 def test_a_deposed_leader_is_not_entered_again_in_mid_call():

@@ -32,7 +32,7 @@ class Recovery:
             if mark is None:
                 raise BusyError("a fence of one of its volumes is still under way")
             self._clean(name)
-            if view := self._restart_pods(name, trouble):
+            if (view := self._restart_pods(name, trouble)) and not view.deleted:
                 with self._mover.undisturbed(view.node, mark):
                     self._lift(view.node)
         except DriverError as error:
@@ -47,6 +47,7 @@ class Recovery:
         """Delete the pods whose mounts are dead.
 
         Return the node's view if it is in quarantine and no such pod is left, so that the taint may go.
+        A deleted Node keeps its taint, but is cleaned too: else it could not let go of an unmapped volume.
         """
         monitor = self._monitor
         if (view := monitor.fresh_view(name, pass_over=True)) is None:
@@ -70,7 +71,7 @@ class Recovery:
             self._delete(view, restarts)
         for use, why in unknown.items():
             raise BusyError(f"cannot tell whether it still holds {use.pv}: {why}")
-        return view if quarantine_of(view.node) and is_clean(view, lost, stays) else None
+        return view if quarantine_of(view.node) and (view.deleted or is_clean(view, lost, stays)) else None
 
     def _delete(self, view: NodeView, pods: list[Pod]) -> None:
         """Gracefully: kubelet is there to stop the pod, whose other volumes may still be mapped."""

@@ -101,7 +101,7 @@ class Agent:
             serve = partial(serve_questions, state_dir, self._api, key=self._public_key)
             socket = WorkQueue("socket of", serve, workers=1, max_retry=5)
             socket.add(self._node)
-            self._records.subscribe(lambda old, new: self._publish_soon())
+            self._records.subscribe(self._record_changed)
             self._checking.add(self._node)
             for part in (
                 socket,
@@ -155,6 +155,10 @@ class Agent:
         self._findings = [finding for check in self._checks for finding in check(self._config.in_use)]
         self._publish_soon()
         self._checking.add(node, after=self._check_pauses.after(self._findings))
+
+    def _record_changed(self, old: NodeRecord | None, new: NodeRecord | None) -> None:
+        self._published = None  # After a restore of etcd, the report is wanted again at once.
+        self._publish_soon()
 
     def _publish_soon(self) -> None:
         self._publishing.add(self._node)
