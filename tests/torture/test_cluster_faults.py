@@ -13,7 +13,7 @@ import requests
 
 from tests.e2e.failover.scene import FAST_KUBELET, HEARTBEAT_CONFIG, Scene, on_masters, start_fast_lab
 from tests.lab import installation, manifests
-from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END
 from tests.lab.kube import ApiError, is_ready, restarts
 from tests.lab.waiting import wait_until
 from tests.torture.faults import PATIENCE, Faults, long_run

@@ -9,7 +9,7 @@ from tests.e2e.failover.recording import NetworkRecorder
 from tests.e2e.san.san_cluster import SanCluster
 from tests.e2e.san.scenario import stop_daemon
 from tests.lab.driver_cluster import staging_path
-from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END
 from tests.lab.waiting import wait_until
 from tests.standins import server
 from tests.torture.faults import PATIENCE, Faults, long_run

@@ -8,7 +8,6 @@ import pytest
 
 from tests.e2e.failover.scene import FAST_KUBELET, HEARTBEAT_CONFIG, Scene
 from tests.lab.driver_cluster import DriverCluster
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import holds
 from tests.torture.footprints import Footprints
 

@@ -6,7 +6,6 @@ import pytest
 
 from tests.e2e.failover.scene import Scene, start_fast_lab
 from tests.lab.driver_cluster import DriverCluster
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 
 FRONT_ENDS = ["flexvolume", "csi"]
 

@@ -6,7 +6,6 @@ import secrets
 import pytest
 
 from tests.lab.driver_cluster import DriverCluster
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 
 # A kubelet learns that a volume is attached at its next status update, by default every 10 s.
 KUBELET = {"nodeStatusUpdateFrequency": "2s"}

@@ -1,7 +1,5 @@
 import pytest
 
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
-
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.
 def pytest_collection_modifyitems(items):

@@ -7,7 +7,7 @@ from tests.e2e.failover.recording import NetworkRecorder
 from tests.e2e.san.san_cluster import SanCluster
 from tests.e2e.san.scenario import CHAP_SECRET, LOGIN, leftovers
 from tests.lab import manifests
-from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END
 from tests.lab.waiting import wait_until
 
 pytestmark = pytest.mark.long

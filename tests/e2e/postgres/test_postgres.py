@@ -10,7 +10,7 @@ import yaml
 from tests.e2e.failover.scene import Scene, start_fast_lab
 from tests.lab import driver_image, installation, manifests, tools
 from tests.lab.driver_cluster import staging_path
-from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END
 from tests.lab.kube import restarts
 from tests.lab.waiting import wait_until
 

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.san.scenario import San, reset
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 from tests.lab.guest_driver import Driver
 from tests.lab.guests import Lab
 from tests.lab.storage import Storage

@@ -7,7 +7,6 @@ import pytest
 from tests.e2e.failover.scene import Scene, start_fast_lab
 from tests.lab import driver_image
 from tests.lab.driver_cluster import DRIVER_DIR
-from tests.lab.fixtures import pytest_runtest_makereport  # noqa: F401
 from tests.lab.waiting import wait_until
 
 RELEASE = "154a106"

@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.failover.scene import Scene, on_masters, start_fast_lab
 from tests.lab.driver_cluster import DriverCluster
-from tests.lab.fixtures import EITHER_FRONT_END, pytest_runtest_makereport  # noqa: F401
+from tests.lab.fixtures import EITHER_FRONT_END
 
 
 @pytest.fixture(scope="package", params=EITHER_FRONT_END)
