@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, settings
 from flexdriver._util import logs, loopdev, tools
 from tests.clock import WaitingClock
 from tests.driver import Driver
-from tests.lab.cluster import Cluster
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -40,7 +39,7 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.failed and report.when == "call":
         for value in item.funcargs.values():
-            if isinstance(value, Cluster):
+            if hasattr(type(value), "on_each"):  # A Cluster, whose module needs the labs' libraries.
                 report.sections.append(("the lab", value.report()))
     return report
 
