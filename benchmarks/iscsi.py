@@ -28,8 +28,9 @@ class OnGuests(failover.Variant):
         self.workers = sorted(self.workers, key=lambda node: node is not holder)
         return [APP]
 
-    def set_status_timer(self, *_):
-        """The new node's last boot has set it, at a time of its own."""
+    def set_status_timer(self, old, *_):
+        """The new node's last boot has set that. The old one is synced, as if it had long run."""
+        old.run("sync", "--file-system", "/")
 
     def note_memory(self, node):
         """The cluster lab's figure is the one that counts."""

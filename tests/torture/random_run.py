@@ -391,6 +391,8 @@ class Run:
         if any(finding.subject == "drift repair" for finding in leader.drift.findings()):
             leader.drift.budget.approve()
             leader.is_approved = True
+        if any("must be called" in finding.message for finding in leader.runtime.config_findings):
+            self._restart_controllers()  # It had started on the wrong name, and the finding says to do this.
         for key, pod in kubernetes.pods().items():
             if pv_of(pod) == TWIN and not is_deleted(pod):
                 kubernetes.delete("pods", key, 30)

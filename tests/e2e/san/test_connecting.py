@@ -68,6 +68,12 @@ def test_a_volume_comes_up_on_both_paths_and_leaves_nothing_behind(node1, lun, c
     assert (guest.read("/etc/multipath.conf") if guest.exists("/etc/multipath.conf") else None) == conf
 
 
+def test_a_wwids_file_that_a_power_loss_left_ending_in_zeros_is_no_obstacle(node1, lun):
+    node1.guest.write("/etc/multipath/wwids", b"# Multipath wwids, Version : 1.0\n" + bytes(36))
+    assert len(paths_of(node1.guest, stage_on_both_paths(node1, "data", lun(7)))) == 2
+    node1.unstage("data")
+
+
 @pytest.mark.long
 def test_sessions_never_start_at_boot_whatever_the_hosts_default(node1, lun):
     settings = node1.guest.read("/etc/iscsi/iscsid.conf")
