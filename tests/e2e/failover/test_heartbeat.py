@@ -6,15 +6,12 @@ from tests.e2e.failover.scene import HEARTBEAT_CONFIG, Scene
 from tests.lab.driver_cluster import DriverCluster
 from tests.lab.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def cluster():
-    """The Lease would speak only after ten minutes."""
-    kubelet = {"nodeLeaseDurationSeconds": 2400}
-    patience = ["--node-monitor-grace-period=1h"]
-    with DriverCluster.start(
-        extra_config=HEARTBEAT_CONFIG, kubelet=kubelet, controller_manager=patience
-    ) as cluster:
+    with DriverCluster.start(extra_config=HEARTBEAT_CONFIG) as cluster:
         yield cluster
 
 
