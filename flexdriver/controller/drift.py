@@ -93,9 +93,8 @@ def disagreements(
         found["unfinished"] = (held & needed & view.attached) - view.mounted
         if not quarantine_of(view.node):  # Else the unmap was a fence, and Recovery sees to it.
             found["unmapped"] = view.mounted - view.dead_mounts - held
-            # Of a FlexVolume PV, Kubernetes itself asks the storage once a minute, and attaches again.
-            unasked = {use for use in staying if (pv := view.pv_for(use)) and pv.spec.csi}
-            found["missing"] = (unasked & view.attached) - held - view.mounted
+            # Kubernetes sends no isattached for CSI, nor for what was attached before its own last start.
+            found["missing"] = (staying & view.attached) - held - view.mounted
     name = view.node.name
     return {
         Disagreement(kind, name, use) for kind, uses in found.items() for use in uses if use.driver == driver

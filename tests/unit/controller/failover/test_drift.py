@@ -54,6 +54,15 @@ def test_a_volume_stuck_in_a_live_nodes_status_is_freed(world):
     assert world.has_moved()
 
 
+def test_a_volume_that_only_kubernetes_calls_attached_is_mapped_again(world):
+    """A controller-manager that has restarted asks isattached about none of the volumes that it found."""
+    world.array.maps.clear()
+    world.report("a")
+    world.run(31)
+    assert world.is_untouched()
+    assert world.said("a", "counts as attached to a, but is not mapped to it")
+
+
 def test_a_volume_unmapped_by_hand_is_cut_off_and_its_pod_restarted(world):
     world.array.maps.clear()
     world.run(31)
