@@ -161,7 +161,7 @@ def unstage(file: StateFile, state: VolumeState) -> None:
 def flush_and_unmount(path: Path) -> None:
     if mountinfo.id_at(path) is not None:
         mounts.flush(path)
-        mounts.unmount(path)
+        mounts.unmount(path, is_flushed=True)
 
 
 def disconnect(file: StateFile, state: VolumeState) -> None:

@@ -322,7 +322,7 @@ SEAMS.put(
     mounts,
     flush=lambda path: _require_flushed(Machine.current.mounts[str(path)].device_path()),
     has_failed=lambda mounted: mounted.device_path().cut,
-    unmount=lambda path: Machine.current.mounts.pop(str(path), None),
+    unmount=lambda path, **_: Machine.current.mounts.pop(str(path), None),
     unmount_dead=lambda mounted: Machine.current.mounts.pop(mounted.path),
 )
 SEAMS.put(

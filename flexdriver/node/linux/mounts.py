@@ -78,10 +78,12 @@ def flush(path: Path) -> None:
         ) from None
 
 
-def unmount(path: Path) -> None:
+def unmount(path: Path, *, is_flushed: bool = False) -> None:
     """Rule 10: remove every mount that is stacked at path. The folder, and whatever is in it, stays."""
     while (id := id_at(path)) is not None:
-        _unmount(path, id)
+        # With that flag umount leaves the file system alone, but reads the whole table instead.
+        _unmount(path, id, *(() if is_flushed else ("--no-canonicalize",)))
+        is_flushed = False
 
 
 def remove_mount_point(path: Path) -> None:
@@ -98,7 +100,7 @@ def remove_mount_point(path: Path) -> None:
 
 def unmount_dead(dead: Mount) -> None:
     """Take a mount whose I/O fails out of the table, even if it is in use."""
-    _unmount(Path(dead.path), dead.id, "--lazy")
+    _unmount(Path(dead.path), dead.id, "--no-canonicalize", "--lazy")
 
 
 def has_failed(mounted: Mount) -> bool:
@@ -117,7 +119,7 @@ def has_failed(mounted: Mount) -> bool:
 
 def _unmount(path: Path, id: int, *flags: str) -> None:
     # The exit code is no guide: another process may have unmounted it first.
-    result = run("umount", "--no-canonicalize", *flags, path, timeout=UNMOUNT_SECONDS, accept=range(256))
+    result = run("umount", *flags, path, timeout=UNMOUNT_SECONDS, accept=range(256))
     if id_at(path) == id:
         cause = " ".join(result.stderr.split()) or "umount did nothing"
         raise BusyError(f"{path} is still mounted ({cause}); stop whatever is using it")

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from flexdriver._util import tools
@@ -11,6 +12,7 @@ from flexdriver.node.linux import scsi
 
 _BLOCK = "/sys/class/block"
 _PREFIX = "mpath-"
+_WWIDS = Path("/etc/multipath/wwids")
 
 
 class UnavailableError(RefusedError):
@@ -97,8 +99,12 @@ def over(disk: scsi.Disk) -> Map | None:
 
 def allow(wwid: str) -> None:
     """List it in the wwids file: Debian makes no other maps, and Red Hat none of a single path."""
+    is_torn = False
+    with suppress(OSError):  # A power loss can leave its last line unfinished, which spoils the next.
+        is_torn = not _WWIDS.read_bytes().endswith(b"\n")
     try:
-        tools.run("multipath", "-a", wwid)
+        for _ in range(1 + is_torn):
+            tools.run("multipath", "-a", wwid)
     except tools.MissingToolError as error:
         raise UnavailableError(error) from None
     except tools.ToolError as error:

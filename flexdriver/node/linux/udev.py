@@ -33,9 +33,6 @@ def wait_for_map(wwid: str, disks: list[Disk]) -> multipath.Map:
             return found
         for disk in missing:
             if time.monotonic() > offered.get(disk, 0) + 2 and multipath.udev_wwid(disk) == wwid:
-                if disk in offered and not found:
-                    # A power loss can leave the wwids file ending in zeros, which spoil the next line.
-                    multipath.allow(wwid)
                 multipath.add_path(disk)
                 offered[disk] = time.monotonic()
     multipath.require_daemon()
