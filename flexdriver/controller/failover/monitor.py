@@ -67,7 +67,7 @@ class NodeMonitor:
             for name, _ in known.items() - self._uids.items():
                 self.witnesses.forget(name)
         for name in filterfalse(self.witnesses.knows_lease, self._uids):
-            self.witnesses.see_lease(name, cache.leases.get(f"{LEASES}/{name}"), now)
+            self.witnesses.find_lease(name, cache.leases.get(f"{LEASES}/{name}"), now)
         signs = [self.witnesses.signs(name, now) for name in self._uids]
         counted = [
             its for node, its in zip(nodes, signs, strict=True) if not node.metadata.deletion_timestamp
@@ -135,7 +135,7 @@ class NodeMonitor:
             metrics.LAST_STEP.set_to_current_time()
 
     def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
-        if new and new.name in self._uids:
+        if new and new.name in self._uids:  # A deleted Lease is no sign of life.
             self.witnesses.see_lease(new.name, new, self.clock())
 
     def _heartbeat_changed(self, old: Heartbeat | None, new: Heartbeat | None) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from flexdriver.kube.objects import Lease, Pod
+from flexdriver.kube.objects import Lease, LeaseSpec, Pod
 
 State = Literal["alive", "unknown", "overdue", "dead"]
 """unknown: no renewal of the Lease has been seen yet. overdue: only the Lease speaks against it."""
@@ -134,13 +134,17 @@ class Witnesses:
     def knows_lease(self, node: str) -> bool:
         return node in self._leases
 
-    def see_lease(self, node: str, lease: Lease | None, now: float) -> None:
-        renew_time = lease.spec.renew_time if lease else None
-        history = self._leases.setdefault(node, _LeaseHistory(renew_time, now))
-        if renew_time not in (None, history.renew_time):  # A deleted Lease is no sign of life.
-            history.since, history.renew_time, history.renewed = now, renew_time, True
-        if lease:
-            history.limit = lease_limit(lease.spec.lease_duration_seconds)
+    def find_lease(self, node: str, lease: Lease | None, now: float) -> _LeaseHistory:
+        """Begin a node's history, unless it has one: the watch may just have shown a newer Lease."""
+        spec = lease.spec if lease else LeaseSpec()
+        found = _LeaseHistory(spec.renew_time, now, lease_limit(spec.lease_duration_seconds))
+        return self._leases.setdefault(node, found)
+
+    def see_lease(self, node: str, lease: Lease, now: float) -> None:
+        history = self.find_lease(node, lease, now)
+        if lease.spec.renew_time not in (None, history.renew_time):
+            history.since, history.renew_time, history.renewed = now, lease.spec.renew_time, True
+        history.limit = lease_limit(lease.spec.lease_duration_seconds)
 
     def see_beat(self, node: str, renew_time: str | None) -> None:
         """None says that the heartbeat cannot be read, which makes it no witness."""

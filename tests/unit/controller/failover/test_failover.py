@@ -109,6 +109,25 @@ def test_a_stale_view_moves_nothing_and_restarts_the_count(world):
     assert world.has_moved()
 
 
+def test_a_last_renewal_that_arrives_during_the_first_look_does_not_hold_up_the_failover(world, monkeypatch):
+    leases = world.api.cache.leases
+    get = leases.get
+
+    def overtaken(key):
+        lease = get(key)
+        if key == "kube-node-lease/a":
+            world.api.edit(Lease, key, {"spec": {"renewTime": "the last"}})
+        return lease
+
+    world.power_off("a")
+    world.failover.witnesses.lose_sight()
+    with monkeypatch.context() as patch:
+        patch.setattr(leases, "get", overtaken)
+        world.run(1)
+    world.run(15)
+    assert world.has_moved()
+
+
 def test_a_watch_that_stalls_in_silence_moves_nothing(world):
     world.power_off("a")
     world.api.stalled = True

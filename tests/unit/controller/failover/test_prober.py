@@ -78,7 +78,7 @@ def test_a_probe_that_fails_for_a_local_reason_is_no_witness(listener, tmp_path,
     witnesses, node = Witnesses(), node_at(*listener.getsockname())
     prober = Prober(witnesses, 1, tmp_path / "memory")
     prober.round([node])
-    witnesses.see_lease("a", None, time.monotonic() - 60)
+    witnesses.find_lease("a", None, time.monotonic() - 60)
     witnesses.see_probe("a", False, 60)
     assert judge(witnesses.signs("a", time.monotonic()), 1) == "dead"
     monkeypatch.setattr(call, no_files)
