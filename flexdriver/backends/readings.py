@@ -1,7 +1,7 @@
 """Lets the steps of one attach or detach share what their thread has read from the storage.
 
-A backend marks the reads that may be shared. Outside an attach or a detach, and once its change has been
-sent, every read is fresh.
+A backend marks the reads that may be shared. Outside an attach or a detach every read is fresh, and nothing
+that was read before a change serves after it.
 """
 
 import threading

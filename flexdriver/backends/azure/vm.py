@@ -5,6 +5,7 @@ import re
 import time
 from typing import Literal, NamedTuple
 
+from flexdriver._util.batching import Batcher
 from flexdriver._util.files import locked
 from flexdriver._util.names import digest
 from flexdriver.backends.azure.api import UNMANAGED_REMEDY, Arm, AzureError, OperationTimeoutError
@@ -37,6 +38,8 @@ class Request(NamedTuple):
 
 Failures = dict[Request, Exception]
 
+_WITH_STATE = {"$expand": "instanceView"}
+
 
 class _Outcome(NamedTuple):
     """Of one request to attach or detach."""
@@ -59,7 +62,7 @@ class Vm:
         self._luns: dict[tuple[str, str], tuple[int, float]] = {}
         patience = settings.operation_timeout * 2
         self._changes = Batches[Request, None](self.name, self._apply, settings.batch_window, patience)
-        self._reads = Batches[None, Machine | None](self.name, self._read_for_all, 0, patience)
+        self._reads = Batcher[None, Machine | None]()
 
     @property
     def is_unsettled(self) -> bool:
@@ -67,7 +70,7 @@ class Vm:
 
     def read(self) -> Machine | None:
         """Read afresh. Callers that wait together share one request."""
-        return self._reads.submit(None)
+        return self._reads.submit(self.id, None, lambda _: self._arm.get(self.id, Machine, **_WITH_STATE))
 
     def submit(self, request: Request) -> None:
         self._changes.submit(request)
@@ -110,9 +113,6 @@ class Vm:
         """This does not wait its turn: it is the cure for a detach that hangs."""
         if not self.is_off():
             self._arm.change("POST", f"{self.id}/powerOff", skipShutdown="true")
-
-    def _read_for_all(self, _: list[None]) -> dict[None, Machine | None]:
-        return {None: self._arm.get(self.id, Machine, **{"$expand": "instanceView"})}
 
     def _apply(self, requests: list[Request]) -> dict[Request, Exception | None]:
         failures: Failures = {}

@@ -103,7 +103,7 @@ def plan_restarts(view: NodeView, lost: Set[Use], now: datetime) -> tuple[list[P
 def is_clean(view: NodeView, lost: Set[Use], stays: list[Stay]) -> bool:
     """Say whether a live node has done with its dead mounts, but for those of pods that stay."""
     kept = {use for stay in stays for use in view.uses(stay.pod)}
-    return not view.deleted and lost <= kept
+    return lost <= kept
 
 
 def why_it_stays(pod: Pod, view: NodeView) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from flexdriver._util.files import opened
 from flexdriver.errors import DriverError
 
 _LINE = re.compile(
@@ -117,13 +118,9 @@ def _id_at(path: Path) -> int | None:
 
 
 def _id_under(path: Path) -> int:
-    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # The file system is not asked to open anything.
-    try:
-        return int(
-            Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("mnt_id:")[2].partition("\n")[0]
-        )
-    finally:
-        os.close(descriptor)
+    with opened(path, os.O_PATH | os.O_NOFOLLOW) as descriptor:  # The file system is not asked to open it.
+        facts = Path(f"/proc/self/fdinfo/{descriptor}").read_text()
+    return int(facts.partition("mnt_id:")[2].partition("\n")[0])
 
 
 def mount_at(path: Path) -> Mount | None:

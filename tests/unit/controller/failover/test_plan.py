@@ -126,7 +126,6 @@ def test_deleting_the_node_frees_every_pod():
     )
     assert summary(plan_moves(seen)) == [(["out"], ["y"])]
     assert [each.name for each in plan_restarts(seen, set(), NOW)[0]] == ["out"]
-    assert not is_clean(seen, set(), [])
 
 
 def test_one_witness_is_enough_only_for_pods_that_are_evicted_or_have_lost_a_volume():
