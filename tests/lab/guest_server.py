@@ -53,6 +53,17 @@ def processes_with(arguments, proc="/proc"):
     return found
 
 
+def footprint(arguments, proc="/proc"):
+    """Which process has these arguments, and its resident MiB, threads and open files. None if none runs."""
+    with suppress(OSError, ValueError, IndexError):
+        (pid,) = processes_with(arguments, proc)
+        process = Path(proc, pid)
+        began = (process / "stat").read_text().rpartition(")")[2].split()[19]
+        memory = int((process / "status").read_text().partition("VmRSS:")[2].split()[0]) // 1024
+        return (pid, began), (memory, *(len(os.listdir(process / each)) for each in ("task", "fd")))
+    return None
+
+
 def read(path):
     return Path(path).read_bytes()
 

@@ -217,6 +217,9 @@ class Guest:
             self.run("kill", "-KILL", *pids, check=False)
         return bool(pids)
 
+    def footprint(self, *arguments):
+        return self.call(guest_server.footprint, arguments)
+
     def add_ipv6(self):
         """Give the guest an IPv6 address on the bridge, and return it."""
         address = f"2001:db8::{self.number}"

@@ -11,7 +11,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from tests.lab.guest_server import processes_with
+from tests.lab.guest_server import footprint, processes_with
 from tests.lab.tools import run
 from tests.lab.waiting import wait_until
 
@@ -170,13 +170,7 @@ class Machine:
         return peak_memory(self._live(f"/proc/{pid}"))
 
     def footprint(self, *arguments):
-        """The same process's number, and its resident MiB, threads and open files. None if none runs."""
-        with suppress(OSError, ValueError, IndexError):
-            (pid,) = processes_with(arguments, self._live("/proc"))
-            process = self._live(f"/proc/{pid}")
-            memory = int((process / "status").read_text().partition("VmRSS:")[2].split()[0]) // 1024
-            return (self.pid, pid), (memory, *(len(os.listdir(process / each)) for each in ("task", "fd")))
-        return None
+        return footprint(arguments, self._live("/proc")) if self.pid else None
 
     def limit_cpu(self, share):
         """Give all of its processes together so much of one core; with None, no limit."""

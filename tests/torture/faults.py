@@ -8,6 +8,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 from tests.lab.waiting import holds, wait_until
+from tests.torture.footprints import Footprints
 
 PATIENCE = 600
 _SLOW = 60
@@ -30,6 +31,7 @@ class Faults(ABC):
         self.recorder = recorder
         self.apps = apps
         self.random = random.Random(seed)
+        self.footprints = Footprints(cluster.nodes.values())
         self._running = {}
 
     @abstractmethod

@@ -13,8 +13,8 @@ class Footprints:
         self._machines = list(machines)
         self._samples = defaultdict(list)
 
-    def sample(self):
-        for machine in self._machines:
+    def sample(self, leave_out=()):
+        for machine in (each for each in self._machines if each not in leave_out):
             for arguments in _PROCESSES.items():
                 if found := machine.footprint(*arguments):
                     self._samples[f"the {arguments[0]} on {machine.name}", found[0]].append(found[1])

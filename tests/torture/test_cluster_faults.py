@@ -17,7 +17,6 @@ from tests.lab.fixtures import EITHER_FRONT_END
 from tests.lab.kube import ApiError, is_ready, restarts
 from tests.lab.waiting import wait_until
 from tests.torture.faults import PATIENCE, Faults, long_run
-from tests.torture.footprints import Footprints
 
 QUICK = 6
 BYSTANDER = "bystander"
@@ -33,7 +32,6 @@ class ClusterFaults(Faults):
 
     def __init__(self, scene, apps, seed, bystander):
         super().__init__(scene.cluster, scene.recorder, apps, seed)
-        self.footprints = Footprints(self.cluster.nodes.values())
         self._bystander = bystander
         self._spares_masters = seed % 5 == 0  # So that in some runs the controllers live to show a leak.
         self.scene = scene

@@ -42,6 +42,11 @@ class SanFaults(Faults):
             (self.api_server, ["api"]),
         ]
 
+    def _start(self, fault, target):
+        """These runs come to rest too seldom to be sampled only then."""
+        self.footprints.sample(leave_out=self._running)
+        super()._start(fault, target)
+
     def holders(self, app):
         initiators = self.cluster.storage.mappings(self.volumes[app])
         return [node.name for node in self.cluster.workers if node.initiator in initiators]
@@ -113,6 +118,8 @@ def test_writers_on_multipath_survive_random_faults(cluster):
             cluster.apply(recorder.deployment(app, [app], pause=1))
         wait_until(lambda: all(map(recorder.acknowledged, claims)), "the first records", PATIENCE)
 
-        SanFaults(cluster, recorder, list(claims), seed).strike(count)
+        faults = SanFaults(cluster, recorder, list(claims), seed)
+        faults.strike(count)
 
         cluster.remove(*claims)
+        faults.footprints.expect_flat()
