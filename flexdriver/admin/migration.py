@@ -63,7 +63,10 @@ class Migration:
         if cluster.report is None:
             raise BusyError(cluster.silence)
         if target not in cluster.front_ends:
-            raise InputError(f'{target} is not served; add "{target}" to cluster.front_ends first')
+            raise InputError(
+                f'{target} is not served; add "{target}" to cluster.front_ends first. '
+                "The controller sees a changed ConfigMap within about a minute and a half"
+            )
         self._api = api
         self._cluster = cluster
         self._target = target
