@@ -53,9 +53,15 @@ def test_no_invariant_is_broken_in_a_million_steps(part):
     play(1_000_000 // PARTS, first_seed=(int(os.environ.get("TORTURE_SEED", 0)) * PARTS + part) * 1000)
 
 
-@pytest.mark.parametrize(
-    "seed", [11173, 12043, 17139], ids=["deleted and unmapped", "restored twice", "renamed and hidden"]
-)
+ONCE_FAILED = {
+    "deleted and unmapped": 11173,
+    "restored twice": 12043,
+    "renamed and hidden": 17139,
+    "back with a broken volume": 25197,
+}
+
+
+@pytest.mark.parametrize("seed", ONCE_FAILED.values(), ids=ONCE_FAILED)
 def test_a_run_that_once_failed(seed):
     assert Run(seed).play()
 

@@ -10,6 +10,7 @@ from flexdriver.controller.failover.mover import Mover
 from flexdriver.controller.failover.plan import Stay, is_clean, plan_restarts
 from flexdriver.controller.failover.view import NodeView
 from flexdriver.errors import AbsentError, BusyError, DriverError, RefusedError, describe
+from flexdriver.kube.drivers import Use
 from flexdriver.kube.objects import Node, Pod
 from flexdriver.kube.records import NodeRecord
 
@@ -27,14 +28,17 @@ class Recovery:
             return
         trouble, mark = Trouble(), self._mover.mark(node)
         try:
-            if not self._restart_pods(name, trouble):
-                return
-            if mark is None:
-                raise BusyError("a fence of one of its volumes is still under way")
-            self._clean(name)
-            if (view := self._restart_pods(name, trouble)) and not view.deleted:
-                with self._mover.undisturbed(view.node, mark):
-                    self._lift(view.node)
+            view, unknown = self._restart_pods(name, trouble)
+            if view:
+                if mark is None:
+                    raise BusyError("a fence of one of its volumes is still under way")
+                self._clean(name)  # Rule 14: an unknown volume keeps the taint, but no other's stale device.
+                view, unknown = self._restart_pods(name, trouble)
+                if view and not view.deleted and not unknown:
+                    with self._mover.undisturbed(view.node, mark):
+                        self._lift(view.node)
+            for use, why in unknown.items():
+                raise BusyError(f"cannot tell whether it still holds {use.pv}: {why}")
         except DriverError as error:
             if quarantine_of(node):
                 trouble.quarantine = describe(error)
@@ -43,15 +47,16 @@ class Recovery:
         finally:
             self._monitor.troubles[name] = trouble
 
-    def _restart_pods(self, name: str, trouble: Trouble) -> NodeView | None:
+    def _restart_pods(self, name: str, trouble: Trouble) -> tuple[NodeView | None, dict[Use, str]]:
         """Delete the pods whose mounts are dead.
 
         Return the node's view if it is in quarantine and no such pod is left, so that the taint may go.
         A deleted Node keeps its taint, but is cleaned too: else it could not let go of an unmapped volume.
+        With it come the volumes about which the storage gave no answer.
         """
         monitor = self._monitor
         if (view := monitor.fresh_view(name, pass_over=True)) is None:
-            return None
+            return None, {}
         if view.deleted:
             self._events.warning(view.node, "NodeDeleted", REJOINING)
         lost, unknown = self._losses.of(view, (use for pod in view.pods for use in view.uses(pod)))
@@ -69,9 +74,8 @@ class Recovery:
             self._events.warning(stay.pod, "DeadMount", message)
         if restarts:
             self._delete(view, restarts)
-        for use, why in unknown.items():
-            raise BusyError(f"cannot tell whether it still holds {use.pv}: {why}")
-        return view if quarantine_of(view.node) and (view.deleted or is_clean(view, lost, stays)) else None
+        is_done = quarantine_of(view.node) and (view.deleted or is_clean(view, lost, stays))
+        return view if is_done else None, unknown
 
     def _delete(self, view: NodeView, pods: list[Pod]) -> None:
         """Gracefully: kubelet is there to stop the pod, whose other volumes may still be mapped."""
