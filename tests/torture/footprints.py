@@ -13,11 +13,13 @@ class Footprints:
         self._machines = list(machines)
         self._samples = defaultdict(list)
 
-    def sample(self, leave_out=()):
+    def sample(self, leader=None, leave_out=()):
+        """A controller opens more files when it takes over, so it then begins a new series."""
         for machine in (each for each in self._machines if each not in leave_out):
             for arguments in _PROCESSES.items():
                 if found := machine.footprint(*arguments):
-                    self._samples[f"the {arguments[0]} on {machine.name}", found[0]].append(found[1])
+                    role = "leader" if arguments[0] == "controller" and machine is leader else arguments[0]
+                    self._samples[f"the {role} on {machine.name}", found[0]].append(found[1])
 
     def expect_flat(self):
         """Compare the least of each process's second third of samples with the least of its last third.

@@ -44,7 +44,8 @@ class SanFaults(Faults):
 
     def _start(self, fault, target):
         """These runs come to rest too seldom to be sampled only then."""
-        self.footprints.sample(leave_out=self._running)
+        if "api" not in self._running:
+            self.footprints.sample(self.cluster.leader(), leave_out=self._running)
         super()._start(fault, target)
 
     def holders(self, app):
