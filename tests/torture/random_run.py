@@ -397,7 +397,8 @@ class Run:
             if pv_of(pod) == TWIN and not is_deleted(pod):
                 kubernetes.delete("pods", key, 30)
         for node, machine in world.machines.items():
-            if not machine.has_mounted(TWIN):
+            device = machine.devices.get(world.volume_of(TWIN))
+            if not (machine.has_mounted(TWIN) or (device and device.queued)):  # Then umount would hang.
                 # kubelet unstages neither of two PVs while it sees the other's mount of their device.
                 machine.mounts.pop(f"/staging/{TWIN}", None)
             if node != dead:
