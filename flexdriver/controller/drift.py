@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -70,9 +70,12 @@ class Disagreement(Struct, frozen=True, order=True):
 
 
 def disagreements(
-    view: NodeView, driver: str, held: Set[Use], running: bool, can_fence: bool = True
+    view: NodeView, driver: str, held: Set[Use], running: bool, is_reported: Callable[[Use], bool]
 ) -> set[Disagreement]:
-    """held has a Use for each PV of each volume that the node holds. running: the agent is to be believed."""
+    """held has a Use for each PV of each volume that the node holds. running: the agent is to be believed.
+
+    is_reported says whether the agent would know of a volume's mount. It does not know of Ubiquity's.
+    """
     wanted = {use for pod in view.pods for use in view.uses(pod)}
     waiting = {
         use
@@ -87,10 +90,10 @@ def disagreements(
     found: dict[Kind, Set[Use]] = {"forgotten": held - busy if all_known else set()}
     if running:
         found["unreported"] = (held & waiting) - view.attached
-        # A fence that was broken off also locks out a pod that has run before.
+        # A pod that has run before stays Running while it waits for its volume, as after a reboot.
         staying = {use for pod in view.pods if not pod.metadata.deletion_timestamp for use in view.uses(pod)}
-        needed = waiting if can_fence else staying
-        found["unfinished"] = (held & needed & view.attached) - view.mounted
+        unmounted = (held & staying & view.attached) - view.mounted
+        found["unfinished"] = {use for use in unmounted if use in waiting or is_reported(use)}
         if not quarantine_of(view.node):  # Else the unmap was a fence, and Recovery sees to it.
             found["unmapped"] = view.mounted - view.dead_mounts - held
             # Kubernetes sends no isattached for CSI, nor for what was attached before its own last start.
@@ -239,8 +242,10 @@ class Drift:
         state = self._monitor.state(view.node.name)
         if state == "unknown" and view.node.metadata.uid:
             return set()
-        can_fence = self._runtime.attachers[driver].backend.can_fence
-        found = disagreements(view, driver, held, running=state == "alive", can_fence=can_fence)
+        can_fence, node = self._runtime.attachers[driver].backend.can_fence, view.node.name
+        found = disagreements(
+            view, driver, held, state == "alive", lambda use: not can_fence or bool(self._handed(node, use))
+        )
         forgotten = {each.use for each in found if each.kind == "forgotten"}
         # Of two PVs that name one volume, the idle one must not take it from the other.
         return {each for each in found if each.kind != "forgotten" or self._twins(each.use) <= forgotten}
@@ -262,8 +267,10 @@ class Drift:
         attacher, events = self._runtime.attachers[wrong.use.driver], self._runtime.events
         if attacher.is_attached(pv.volume, node.name) == (wrong.kind in ("unmapped", "missing")):
             return
-        if wrong.kind == "unfinished" and attacher.is_finished(pv.volume, node.name, self._handed(wrong)):
-            return
+        if wrong.kind == "unfinished":
+            handed = self._handed(node.name, wrong.use)
+            if attacher.is_finished(pv.volume, node.name, Locator.parse(handed) if handed else None):
+                return
         if vetoes := self._monitor.vetoes(node):
             if vetoes[0].name != "off":
                 events.warning(pv, "DriftNotRepaired", f"{_found(wrong)}, but {vetoes[0].why}")
@@ -277,11 +284,10 @@ class Drift:
         for subject in node, pv:
             events.warning(subject, "DriftRepaired", f"{_found(wrong)}; {remedy}")
 
-    def _handed(self, wrong: Disagreement) -> Locator | None:
-        record = self._runtime.cache.records.get(wrong.node)
-        backend = self._runtime.attachers[wrong.use.driver].ports.backend
-        text = record.spec.locators.get(backend, {}).get(wrong.use.pv) if record else None
-        return Locator.parse(text) if text else None
+    def _handed(self, node: str, use: Use) -> str | None:
+        record = self._runtime.cache.records.get(node)
+        backend = self._runtime.attachers[use.driver].ports.backend
+        return record.spec.locators.get(backend, {}).get(use.pv) if record else None
 
     def _apply(self, wrong: Disagreement, attacher: Attacher, pv: PersistentVolume, uid: str) -> str:
         api, node = self._runtime.api, wrong.node

@@ -58,6 +58,7 @@ ONCE_FAILED = {
     "restored twice": 12043,
     "renamed and hidden": 17139,
     "back with a broken volume": 25197,
+    "running with an old LUN": 36054,
 }
 
 

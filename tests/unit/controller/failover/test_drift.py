@@ -122,3 +122,11 @@ def test_the_record_of_a_deleted_node_goes_once_it_is_known_to_hold_nothing(worl
     world.run(2 * 60)
     assert bool(world.api.get(NodeRecord, "b")) == (case != "empty")
     assert world.api.get(NodeRecord, "c")
+
+
+@pytest.mark.parametrize("locator", ["iscsi:naa.data?v=1&size=100&lun=9", None], ids=["old", "Ubiquity's"])
+def test_a_running_pod_whose_volume_is_not_mounted_gets_a_new_locator_only_if_it_had_one(world, locator):
+    world.api.edit(NodeRecord, "a", {"spec": {"locators": {"array": {"data": locator}}}})
+    world.report("a")
+    world.run(91)
+    assert world.said("a", "cannot log in to it; attached it again") == bool(locator)
