@@ -161,6 +161,9 @@ class Kubernetes:
                 self.end_pod(key)
             else:
                 wanted[pv_of(pod)] = key
+                if "conditions" not in pod["status"]:  # It writes a pod's status before it waits for volumes.
+                    conditions = [{"type": "Initialized", "status": "True"}]
+                    self._store.patch("pods", key, {"status": {"conditions": conditions}})
         for pv, key in list(machine.pods.items()):
             if key is None or wanted.get(pv) != key:
                 machine.pods[pv] = None
