@@ -14,7 +14,7 @@ from flexdriver.controller.runtime import Runtime
 from flexdriver.errors import DriverError, describe
 from flexdriver.findings import Finding
 from flexdriver.kube.cache import Cache
-from flexdriver.kube.objects import front_end_of
+from flexdriver.kube.objects import Node, front_end_of
 
 _ASK_AGAIN_AFTER = 30
 
@@ -102,18 +102,20 @@ def with_recorded_names(config: Config, cache: Cache) -> tuple[Config, list[str]
 def _objection(runtime: Runtime, old: BackendConfig, config: Config, new: BackendConfig | None) -> str:
     if new and new.name != old.name and old.name in _names_in_use(runtime.cache):
         return _renamed(old.name, new.name)
-    attached = _attached(runtime.cache, old.driver)
+    running, cache = runtime.config, runtime.cache
+    if (new, config.installation, config.state_dir) == (old, running.installation, running.state_dir):
+        return ""
+    # A watch can be late, so only the API server itself may say that nothing is attached.
+    attached = _attached(cache, cache.nodes.values(), old) or _attached(cache, runtime.api.all(Node), old)
     if not attached:
         return ""
     if new is None:
         return (
             f"no backend has the driver {old.driver} any more, and {_some(attached)} is attached through it"
         )
-    if config.state_dir != runtime.config.state_dir:
+    if config.state_dir != running.state_dir:
         return f"state_dir has changed, and nodes have recorded {_some(attached)} in the old one"
-    if (new, config.installation) == (old, runtime.config.installation):
-        return ""
-    changed = _changed_keys(runtime.config, old, config, new)
+    changed = _changed_keys(running, old, config, new)
     try:
         after = {each.name: each.id for each in open_backend(config, new, runtime.read_secret).volumes()}
     except Exception as error:
@@ -135,9 +137,9 @@ def _changed_keys(old_config: Config, old: BackendConfig, config: Config, new: B
     return ", ".join(["installation"] * (config.installation != old_config.installation) + keys)
 
 
-def _attached(cache: Cache, driver: str) -> set[str]:
-    uses = (use for node in cache.nodes.values() for use in cache.drivers.attached_to(node))
-    return {pv.volume if (pv := cache.pv_for(use)) else use.pv for use in uses if use.driver == driver}
+def _attached(cache: Cache, nodes: list[Node], backend: BackendConfig) -> set[str]:
+    uses = (use for node in nodes for use in cache.drivers.attached_to(node) if use.driver == backend.driver)
+    return {pv.volume if (pv := cache.pv_for(use)) else use.pv for use in uses}
 
 
 def _dropped_front_ends(runtime: Runtime, new: Config) -> Iterator[str]:

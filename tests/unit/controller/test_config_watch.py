@@ -67,6 +67,14 @@ def test_a_harmless_change_needs_no_storage(cluster, watch, save):
     assert watch.has_changed()
 
 
+def test_a_late_watch_does_not_hide_what_is_attached(cluster, watch, save):
+    cluster.list_attached("a")
+    cluster.api.stalled = True
+    cluster.list_attached("a", "db")
+    save(installation="Prod")
+    assert not watch.has_changed()
+
+
 def test_with_nothing_attached_the_storage_may_change(cluster, watch, save):
     cluster.list_attached("a")
     save(installation="Prod")
