@@ -37,6 +37,7 @@ class Connection:
         self._proxy = _url(proxy, "proxy-url", "http", "https", "socks5", "socks5h") if proxy else None
         self._lock = threading.Lock()
         self._credential = Credential(self._user.token)
+        self._pool = self._new_pool(self._credential)
         self._client = self._new_client(self._credential)
         self._renewable = bool(self._user.token_file or self._user.exec)
         self._good_until = 0 if self._renewable else math.inf
@@ -59,8 +60,11 @@ class Connection:
         with self._lock:
             if refused is self._client or time.time() >= self._good_until:
                 credential, good_until = self._fetch()
+                # A certificate belongs to a connection. A token does not, and it changes every hour:
+                # each pool left behind would keep its sockets until it is collected.
+                if credential.client_certificate_data != self._credential.client_certificate_data:
+                    self._pool = self._new_pool(credential)
                 if credential != self._credential:
-                    # A certificate belongs to a connection. The old client goes when its last request does.
                     self._client, self._credential = self._new_client(credential), credential
                 self._good_until = good_until
             return self._client
@@ -81,9 +85,6 @@ class Connection:
 
     def _new_client(self, credential: Credential) -> httpx2.Client:
         user = self._user
-        if certificate := credential.client_certificate_data:
-            key = credential.client_key_data or ""
-            user = replace(user, client_cert_data=_base64(certificate), client_key_data=_base64(key))
         headers = _impersonation(user)
         if token := (credential.token or "").strip():
             # Checked here, because the HTTP library's complaint would quote it.
@@ -96,9 +97,15 @@ class Connection:
             headers.append(("Authorization", f"Basic {_base64(login)}"))
         if self._cluster.disable_compression:
             headers.append(("Accept-Encoding", "identity"))
-        return httpx2.Client(
-            base_url=self._server,
-            headers=[(name.encode(), value.encode()) for name, value in headers],
+        encoded = [(name.encode(), value.encode()) for name, value in headers]
+        return httpx2.Client(base_url=self._server, headers=encoded, transport=self._pool, trust_env=False)
+
+    def _new_pool(self, credential: Credential) -> httpx2.HTTPTransport:
+        user = self._user
+        if certificate := credential.client_certificate_data:
+            key = credential.client_key_data or ""
+            user = replace(user, client_cert_data=_base64(certificate), client_key_data=_base64(key))
+        return httpx2.HTTPTransport(
             verify=_tls(self._cluster, user),
             proxy=self._proxy,
             trust_env=False,

@@ -321,6 +321,20 @@ def test_a_service_accounts_token_rotates(save, tmp_path, ports, keys, monkeypat
     assert Api().namespace == "own"
 
 
+def test_a_new_token_goes_over_the_connections_of_the_old_one(save, tmp_path, monkeypatch):
+    peers, setup = [], Mirroring.setup
+    monkeypatch.setattr(Mirroring, "setup", lambda own: (peers.append(own.client_address), setup(own)))
+    monkeypatch.setattr(Mirroring, "protocol_version", "HTTP/1.1")
+    monkeypatch.setattr(connection, "_TOKEN_FILE_SECONDS", 0)
+    monkeypatch.setattr("time.monotonic", lambda: 0)  # An idle connection expires after 5 s.
+    save({"tokenFile": str(tmp_path / "token")})
+    api = Api()
+    for token in "first", "second", "third":
+        (tmp_path / "token").write_text(token)
+        assert seen_by(api) == {"authorization": [f"Bearer {token}"]}
+    assert len(peers) == 1
+
+
 @pytest.mark.parametrize(
     ("user", "cause"),
     [
