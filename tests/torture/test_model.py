@@ -59,6 +59,7 @@ ONCE_FAILED = {
     "renamed and hidden": 17139,
     "back with a broken volume": 25197,
     "running with an old LUN": 36054,
+    "restored with a dead mount": 98135,
 }
 
 

@@ -38,7 +38,7 @@ class Failover:
         self.proofs = Proofs(runtime, self.settings, self.witnesses, clock)
         self._nudges = Nudges(runtime, clock)
         self.mover = Mover(self.monitor, self.proofs, self._nudges, threads)
-        losses = Losses(runtime, threads, clock)
+        losses = Losses(self.monitor, threads)
         self.evacuation = Evacuation(self.monitor, self.mover, losses)
         self._recovery = Recovery(self.monitor, self.mover, losses)
         self.prober: Prober | None = None

@@ -1,8 +1,9 @@
-"""Which volumes has a node in quarantine lost to a fence that was left unfinished?"""
+"""Which volumes has a node lost: to a fence that was left unfinished, or under a mount that is now dead?"""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
@@ -10,9 +11,9 @@ from msgspec import Struct
 from flexdriver._util.threads import InTurn
 from flexdriver.control.attacher import Attacher
 from flexdriver.controller.failover.keys import quarantine_of
+from flexdriver.controller.failover.monitor import NodeMonitor
 from flexdriver.controller.failover.view import NodeView
-from flexdriver.controller.runtime import Runtime
-from flexdriver.errors import AbsentError, describe
+from flexdriver.errors import AbsentError, BusyError, DisputedError, describe
 from flexdriver.kube.drivers import Use
 
 _PATIENCE = 2
@@ -29,20 +30,21 @@ class _Answer(Struct, frozen=True):
 class Losses:
     """Asks about each volume side by side, and waits for no slow answer."""
 
-    def __init__(self, runtime: Runtime, threads: InTurn, clock: Callable[[], float]) -> None:
-        self._runtime = runtime
+    def __init__(self, monitor: NodeMonitor, threads: InTurn) -> None:
+        self._monitor = monitor
         self._threads = threads
-        self._clock = clock
+        self._clock = monitor.clock
         self._lock = threading.Lock()
         self._questions: dict[tuple[str, Use], Future[_Answer]] = {}
 
     def of(self, view: NodeView, wanted: Iterable[Use]) -> tuple[set[Use], dict[Use, str]]:
-        """Return the dead mounts and which of wanted are unmapped; and why that is unknown of others."""
-        lost, unknown = set(view.dead_mounts), {}
-        if not quarantine_of(view.node):
-            return lost, {}
-        suspects = sorted((view.mounted | view.attached).intersection(wanted) - lost)
-        questions = {use: self._ask(view, use) for use in suspects}
+        """Return which of wanted are lost, with the other dead mounts; and why that is unknown of some."""
+        suspects = set(view.dead_mounts)
+        if quarantine_of(view.node):
+            suspects |= view.mounted | view.attached
+        suspects.intersection_update(wanted)
+        lost, unknown = set(view.dead_mounts - suspects), {}
+        questions = {use: self._ask(view, use) for use in sorted(suspects)}
         wait(questions.values(), _PATIENCE)
         for use, question in questions.items():
             if not question.done():
@@ -56,21 +58,33 @@ class Losses:
         return lost, unknown
 
     def _ask(self, view: NodeView, use: Use) -> Future[_Answer]:
-        node, attacher = view.node.name, self._runtime.attachers[use.driver]
+        node = view.node.name
         with self._lock:
             question = self._questions.get((node, use))
             if question and not (question.done() and self._clock() - question.result().at > _TRUSTED_FOR):
                 return question
             question = self._questions[node, use] = Future()
-        self._threads.start_or_run(partial(self._answer, question, attacher, view.volume_of(use), node))
+        self._threads.start_or_run(partial(self._answer, question, view, use))
         return question
 
-    def _answer(self, question: Future[_Answer], attacher: Attacher, volume: str, node: str) -> None:
+    def _answer(self, question: Future[_Answer], view: NodeView, use: Use) -> None:
         try:
-            lost = _is_unmapped(attacher, volume, node)
+            attacher = self._monitor.runtime.attachers[use.driver]
+            lost = _is_unmapped(attacher, view.volume_of(use), view.node.name) or (
+                use in view.dead_mounts and self._is_still_dead(attacher, view, use)
+            )
             question.set_result(_Answer(self._clock(), lost))
         except Exception as error:
             question.set_result(_Answer(self._clock(), error=describe(error)))
+
+    def _is_still_dead(self, attacher: Attacher, view: NodeView, use: Use) -> bool:
+        """Rule 13: a restored etcd brings back old reports. The answer to a list comes with a new one."""
+        for veto in self._monitor.vetoes(view.node, count_majority=False):
+            raise BusyError(veto.why)
+        with suppress(DisputedError):
+            attacher.clean(view.node.name)
+        answered = self._monitor.view(view.node.name)
+        return answered is not None and use in answered.dead_mounts
 
 
 def _is_unmapped(attacher: Attacher, volume: str, node: str) -> bool:

@@ -30,13 +30,7 @@ class Recovery:
         try:
             view, unknown = self._restart_pods(name, trouble)
             if view:
-                if mark is None:
-                    raise BusyError("a fence of one of its volumes is still under way")
-                self._clean(name)  # Rule 14: an unknown volume keeps the taint, but no other's stale device.
-                view, unknown = self._restart_pods(name, trouble)
-                if view and not view.deleted and not unknown:
-                    with self._mover.undisturbed(view.node, mark):
-                        self._lift(view.node)
+                unknown = self._end_quarantine(name, trouble, mark)
             for use, why in unknown.items():
                 raise BusyError(f"cannot tell whether it still holds {use.pv}: {why}")
         except DriverError as error:
@@ -47,12 +41,23 @@ class Recovery:
         finally:
             self._monitor.troubles[name] = trouble
 
+    def _end_quarantine(self, name: str, trouble: Trouble, mark: int | None) -> dict[Use, str]:
+        """Clean the node, and lift its taint unless that shows more to do. Return the unknown volumes."""
+        if mark is None:
+            raise BusyError("a fence of one of its volumes is still under way")
+        self._clean(name)  # Rule 14: an unknown volume keeps the taint, but no other's stale device.
+        view, unknown = self._restart_pods(name, trouble)
+        if view and not view.deleted and not unknown:
+            with self._mover.undisturbed(view.node, mark):
+                self._lift(view.node)
+        return unknown
+
     def _restart_pods(self, name: str, trouble: Trouble) -> tuple[NodeView | None, dict[Use, str]]:
         """Delete the pods whose mounts are dead.
 
         Return the node's view if it is in quarantine and no such pod is left, so that the taint may go.
         A deleted Node keeps its taint, but is cleaned too: else it could not let go of an unmapped volume.
-        With it come the volumes about which the storage gave no answer.
+        With it come the volumes about which the storage or the agent gave no answer.
         """
         monitor = self._monitor
         if (view := monitor.fresh_view(name, pass_over=True)) is None:

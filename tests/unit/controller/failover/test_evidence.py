@@ -251,6 +251,30 @@ def test_a_dead_mount_of_an_earlier_boot_restarts_no_pod(world):
     assert not world.is_untouched()
 
 
+@pytest.mark.parametrize("kubelet_runs", [True, False])
+@pytest.mark.parametrize("agent", ["corrects it", "is silent", "repeats it"])
+def test_the_report_of_a_dead_mount_on_a_mapped_volume_counts_once_it_is_repeated(world, agent, kubelet_runs):
+    """A restored etcd brings back old reports."""
+    if not kubelet_runs:
+        world.renewing.remove("a")
+        world.run(20)
+    if agent == "is silent":
+        world.ports.silent.add("a")
+    elif agent == "corrects it":
+        world.ports.answer = lambda node: world.report(node, mounted=["data"])
+    world.report("a", dead=["data"])
+    world.run(10)
+    assert bool(world.is_untouched()) == (agent != "repeats it")
+
+
+def test_no_list_asks_about_a_dead_mount_during_a_pause(world):
+    world.perform(Pause(600))
+    world.ports.lists.clear()
+    world.report("a", dead=["data"])
+    world.run(10)
+    assert world.ports.lists == []
+
+
 @pytest.mark.parametrize("answer", ["no such volume", "another host's name", "none"])
 def test_a_pod_in_quarantine_is_not_restarted_on_an_answer_that_proves_no_unmap(world, answer):
     world.failover.mover.quarantine(world.api.get(Node, "a"), "dead")
