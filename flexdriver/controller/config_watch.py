@@ -1,5 +1,6 @@
 """Follows the controller's config file. One that would orphan attached volumes is not taken up."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -80,10 +81,13 @@ class ConfigWatch:
 def objections(runtime: Runtime, new: Config) -> list[str]:
     """Rule 12: say what speaks against replacing the running config. The storage is only read."""
     by_driver = {backend.driver: backend for backend in new.all_backends()}
+    # A watch can be late, so only the API server itself may say that nothing is attached.
+    nodes = functools.cache(lambda: runtime.api.all(Node))
     found = (
-        _objection(runtime, old, new, by_driver.get(old.driver)) for old in runtime.config.all_backends()
+        _objection(runtime, nodes, old, new, by_driver.get(old.driver))
+        for old in runtime.config.all_backends()
     )
-    return [*filter(None, found), *_dropped_front_ends(runtime, new)]
+    return [*filter(None, found), *_dropped_front_ends(runtime, nodes, new)]
 
 
 def with_recorded_names(config: Config, cache: Cache) -> tuple[Config, list[str]]:
@@ -99,15 +103,19 @@ def with_recorded_names(config: Config, cache: Cache) -> tuple[Config, list[str]
     return replace(config, backends=tables), complaints
 
 
-def _objection(runtime: Runtime, old: BackendConfig, config: Config, new: BackendConfig | None) -> str:
+def _objection(
+    runtime: Runtime,
+    nodes: Callable[[], list[Node]],
+    old: BackendConfig,
+    config: Config,
+    new: BackendConfig | None,
+) -> str:
     if new and new.name != old.name and old.name in _names_in_use(runtime.cache):
         return _renamed(old.name, new.name)
-    running, cache = runtime.config, runtime.cache
+    running = runtime.config
     if (new, config.installation, config.state_dir) == (old, running.installation, running.state_dir):
         return ""
-    # A watch can be late, so only the API server itself may say that nothing is attached.
-    attached = _attached(cache, cache.nodes.values(), old) or _attached(cache, runtime.api.all(Node), old)
-    if not attached:
+    if not (attached := _attached(runtime.cache, nodes(), old)):
         return ""
     if new is None:
         return (
@@ -142,12 +150,12 @@ def _attached(cache: Cache, nodes: list[Node], backend: BackendConfig) -> set[st
     return {pv.volume if (pv := cache.pv_for(use)) else use.pv for use in uses}
 
 
-def _dropped_front_ends(runtime: Runtime, new: Config) -> Iterator[str]:
+def _dropped_front_ends(runtime: Runtime, nodes: Callable[[], list[Node]], new: Config) -> Iterator[str]:
     cache = runtime.cache
-    listed = {each.name for node in cache.nodes.values() for each in node.status.volumes_attached}
-    pvs = [pv for pv in cache.pvs.values() if pv.driver in cache.drivers and pv.attachment in listed]
-    for name in runtime.cluster.front_ends:
-        if not new.serves(name) and (volumes := {pv.volume for pv in pvs if front_end_of(pv.driver) == name}):
+    for name in (each for each in runtime.cluster.front_ends if not new.serves(each)):
+        listed = {each.name for node in nodes() for each in node.status.volumes_attached}
+        pvs = (pv for pv in cache.pvs.values() if pv.driver in cache.drivers and pv.attachment in listed)
+        if volumes := {pv.volume for pv in pvs if front_end_of(pv.driver) == name}:
             yield f"cluster.front_ends no longer has {name}, and {_some(volumes)} is attached through it"
 
 

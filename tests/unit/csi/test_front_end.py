@@ -145,8 +145,11 @@ def test_drift_attaches_again_what_only_kubernetes_calls_attached(cluster):
     assert cluster.said("static", "is not mapped to it; attached it again")
 
 
-def test_a_front_end_is_not_dropped_under_its_volumes(cluster):
+@pytest.mark.parametrize("watch_is_late", [False, True])
+def test_a_front_end_is_not_dropped_under_its_volumes(cluster, watch_is_late):
     cluster.start_pod()
+    if watch_is_late:
+        cluster.api.cache.nodes._apply("a", None)
     cluster.runtime.cluster = ClusterConfig(front_ends=("flexvolume", "csi"))
     assert objections(cluster.runtime, cluster.config) == [
         "cluster.front_ends no longer has csi, and data is attached through it"
