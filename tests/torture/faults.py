@@ -127,6 +127,8 @@ class Faults(ABC):
         return self.cluster.nodes[holders[0]] if holders else target
 
     def _start(self, fault, target):
+        if "api" not in self._running:
+            self.footprints.sample(self.cluster.leader(), leave_out=self._running)
         lasts = self.random.uniform(*self.lasts)
         self._end(target)  # Not choosing again, so that a seed gives the same faults at any speed.
         _say(f"{fault.__name__} {target} for {lasts:.1f} s")

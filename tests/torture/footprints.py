@@ -5,7 +5,7 @@ from collections import defaultdict
 _PROCESSES = {"controller": "--plugin-dir", "agent": "--service-account"}
 _UNITS = "MiB", "threads", "files"
 _SLACK = 8, 8, 8
-_ENOUGH = 6
+_ENOUGH = 7  # More than the few faults of CI give: in those, pools are still filling.
 
 
 class Footprints:

@@ -69,7 +69,6 @@ class ClusterFaults(Faults):
         assert self.scene.exists(pod)
         assert not restarts(self.cluster.get("pod", pod.name))
         assert self.holders(BYSTANDER) == [pod.node.name]
-        self.footprints.sample(self.cluster.leader())
         return records
 
     def holders(self, app):

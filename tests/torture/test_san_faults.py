@@ -42,12 +42,6 @@ class SanFaults(Faults):
             (self.api_server, ["api"]),
         ]
 
-    def _start(self, fault, target):
-        """These runs come to rest too seldom to be sampled only then."""
-        if "api" not in self._running:
-            self.footprints.sample(self.cluster.leader(), leave_out=self._running)
-        super()._start(fault, target)
-
     def holders(self, app):
         initiators = self.cluster.storage.mappings(self.volumes[app])
         return [node.name for node in self.cluster.workers if node.initiator in initiators]
