@@ -80,7 +80,7 @@ class Run:
                 self._mend()
             except Violation as violation:
                 story = "\n".join(f"{now:5.0f} {line}" for now, line in world.trace)
-                print(f"{story}\n{violation}, in {self}")
+                print(story)
                 raise AssertionError(f"{violation}, in {self}") from violation
         return world.steps
 

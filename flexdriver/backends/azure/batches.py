@@ -8,20 +8,19 @@ from typing import Generic, TypeVar
 from flexdriver.errors import BusyError
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _LONGEST_GATHERING = 4  # In windows, so that a steady trickle cannot hold a batch back for ever.
 
 
-class _Batch(Generic[Item, Result]):
+class _Batch(Generic[Item]):
     def __init__(self) -> None:
         self.items: list[Item] = []
         self.opened = self.grew = time.monotonic()
         self.started = False
-        self.results: Mapping[Item, Result | Exception] | None = None
+        self.results: Mapping[Item, Exception | None] | None = None
 
 
-class Batches(Generic[Item, Result]):
+class Batches(Generic[Item]):
     """A batch starts when the one before has ended and nobody has joined for `window` seconds.
 
     So the work always starts after a caller has asked for it. It runs in one of the callers' threads.
@@ -30,7 +29,7 @@ class Batches(Generic[Item, Result]):
     def __init__(
         self,
         what: str,
-        work: Callable[[list[Item]], Mapping[Item, Result | Exception]],
+        work: Callable[[list[Item]], Mapping[Item, Exception | None]],
         window: float,
         patience: float,
     ) -> None:
@@ -39,10 +38,10 @@ class Batches(Generic[Item, Result]):
         self._window = window
         self._patience = patience
         self._changed = threading.Condition()
-        self._open: _Batch[Item, Result] | None = None
+        self._open: _Batch[Item] | None = None
         self._running = False
 
-    def submit(self, item: Item) -> Result:
+    def submit(self, item: Item) -> None:
         with self._changed:
             batch = self._open = self._open or _Batch()
             batch.items.append(item)
@@ -53,12 +52,10 @@ class Batches(Generic[Item, Result]):
         with self._changed:
             # The work has deadlines of its own, and to leave early would hide a change that goes on.
             self._changed.wait_for(lambda: batch.results is not None)
-        result = (batch.results or {}).get(item, BusyError(f"the work on {self._what} was interrupted"))
-        if isinstance(result, Exception):
-            raise result
-        return result
+        if error := (batch.results or {}).get(item, BusyError(f"the work on {self._what} was interrupted")):
+            raise error
 
-    def _wait_for_turn(self, batch: _Batch[Item, Result], item: Item) -> bool:
+    def _wait_for_turn(self, batch: _Batch[Item], item: Item) -> bool:
         """Return whether this thread is the one to run the batch."""
         end = time.monotonic() + self._patience
         while not batch.started:
@@ -74,8 +71,8 @@ class Batches(Generic[Item, Result]):
             self._changed.wait((end if self._running else due) - now)
         return False
 
-    def _run(self, batch: _Batch[Item, Result]) -> None:
-        results: Mapping[Item, Result | Exception] = {}
+    def _run(self, batch: _Batch[Item]) -> None:
+        results: Mapping[Item, Exception | None] = {}
         try:
             results = self._work(list(dict.fromkeys(batch.items)))
         except Exception as error:

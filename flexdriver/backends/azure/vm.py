@@ -61,7 +61,7 @@ class Vm:
         self._lock_file = context.state_dir / "locks" / f"azure-{digest(id, 32)}.lock"
         self._luns: dict[tuple[str, str], tuple[int, float]] = {}
         patience = settings.operation_timeout * 2
-        self._changes = Batches[Request, None](self.name, self._apply, settings.batch_window, patience)
+        self._changes = Batches[Request](self.name, self._apply, settings.batch_window, patience)
         self._reads = Batcher[None, Machine | None]()
 
     @property

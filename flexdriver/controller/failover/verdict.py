@@ -141,7 +141,7 @@ class Witnesses:
         return self._leases.setdefault(node, found)
 
     def see_lease(self, node: str, lease: Lease, now: float) -> None:
-        history = self.find_lease(node, lease, now)
+        history = self._leases.get(node) or self.find_lease(node, lease, now)
         if lease.spec.renew_time not in (None, history.renew_time):
             history.since, history.renew_time, history.renewed = now, lease.spec.renew_time, True
         history.limit = lease_limit(lease.spec.lease_duration_seconds)
