@@ -156,6 +156,9 @@ class Drill:
         }
         try:
             proven = all(step(name, work) for name, work in steps.items())
+        except KeyboardInterrupt:
+            proven = False
+            self.report.steps.append(Step("begin the next step", 0, "interrupted", ok=False))
         finally:
             is_clean = step("clean up", self._clean_up)
         self.report.passed = proven and is_clean
