@@ -22,7 +22,8 @@ def test_a_full_pool_and_the_file_system_that_it_shut_down_are_named(cluster):
     cluster.exec(pod.name, "echo kept >/data/file; sync")
 
     cluster.fill_pool()
-    cluster.exec(pod.name, "for n in $(seq 300); do mkdir /data/$n; sync -f /data; done", check=False)
+    # ext4 shuts down at the write after the one that broke its journal.
+    cluster.exec(pod.name, "set +e; for n in $(seq 300); do mkdir /data/$n; sync -f /data; done", check=False)
 
     assert says(cluster, ["doctor"], "is full, so writes fail", "make room")
     assert all_say(cluster, pod.name, "has shut down", "delete the pods")["step"] == "run"

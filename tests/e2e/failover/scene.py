@@ -179,13 +179,12 @@ class Scene:
         installation.wait_until_rolled_out(cluster)
         # A renewal that the network held back can arrive while kubelet still waits to try again.
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}"
-        wait_until(
-            lambda: all(
-                cluster.get("lease", name, "kube-node-lease")["spec"]["renewTime"] >= now
-                for name in cluster.nodes
-            ),
-            "every kubelet to renew its Lease",
-        )
+
+        def has_renewed(name):
+            lease = cluster.get("lease", name, "kube-node-lease")  # It goes with a deleted Node.
+            return lease and lease["spec"]["renewTime"] >= now
+
+        wait_until(lambda: all(map(has_renewed, cluster.nodes)), "every kubelet to renew its Lease")
         self.wait_until_all_alive()
 
     def wait_until_all_alive(self):
