@@ -83,6 +83,7 @@ def wait_until_back(cluster, node):
             and is_ready(cluster.get("pod", cluster.driver_pod("node", node), "flexdriver"))
         ),
         f"{node.name} to be untainted, with its agent running",
+        timeout=400,  # An emulated guest has just booted.
     )
 
 
