@@ -28,6 +28,11 @@ echo $(($(date +%s%N) - start))
 # Debian makes a map only for a WWID that it has been told of.
 _RESCAN = 'multipath -a "$0"; iscsiadm -m session --rescan; multipath'
 
+_QUIET = """
+events() { cat /sys/kernel/uevent_seqnum; }
+until before=$(events) && udevadm settle && sleep 3 && [ "$before" = "$(events)" ]; do :; done
+"""
+
 
 class Bench:
     def __init__(self, lab):
@@ -58,8 +63,13 @@ class Bench:
         volume, _ = self.map_another()
         return self._time(volume, "sh", "-ec", _RESCAN, f"3{volume.wwn}")
 
+    def _wait_until_quiet(self):
+        """The array announces a new LUN on every other one, and udev then examines them all again."""
+        self.node.run("multipath", "-ll", timeout=600)  # Collects the announcements at once.
+        self.node.run("sh", "-ec", _QUIET, timeout=600)
+
     def _time(self, volume, *command):
-        self.node.run("udevadm", "settle")
+        self._wait_until_quiet()
         timed = ("sh", "-ec", _TIMED, f"3{volume.wwn}", *command)
         return int(self.node.run(*timed, env={"FLEXDRIVER_CONFIG": CONFIG}).stdout) / 1e9
 
