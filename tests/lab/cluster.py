@@ -137,6 +137,9 @@ class Cluster(Kube):
     def start_api_server(self):
         self.api.start("api-server")
         wait_until(self.is_ready, "the API server", interval=0.5)
+        # Its watches return one by one. A pod that it tries before it sees the PV waits five minutes.
+        if self.api.service_pid("scheduler"):
+            self.api.restart("scheduler")
 
     def back_up_etcd(self):
         self.api.run("etcdctl", "snapshot", "save", "/run/etcd.db")
