@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import flexdriver
 from flexdriver.__main__ import main
+from tests.lab.ports import reserve_port
 from tests.lab.waiting import wait_until
 from tests.promises.api_server import ApiServer, merged
 
@@ -98,8 +99,8 @@ class Session:
             "current-context": "x",
         }
         (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._port = free.getsockname()[1]
+        self._reservation = reserve_port()
+        self._port = self._reservation.getsockname()[1]
         self.config = write_config(folder, _CLUSTER.format(folder=folder, port=self._port))
         for backend in "acme", "open":
             (folder / f"plugins/flexdriver~{backend}").mkdir(parents=True)
@@ -127,6 +128,7 @@ class Session:
         self._controller.kill()
         self._controller.wait()
         self.api.close()
+        self._reservation.close()
 
     def step(self, line):
         """Run a command, or with "BACKEND: CALL", a call-out as the launcher does. Return all that passed."""
