@@ -6,7 +6,6 @@ limits and timers are not measured. Each node gets twenty volumes, and each run 
 
 import json
 import statistics
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from benchmarks.simulated import Simulation, address_of
 from flexdriver import __version__
 from flexdriver.kube.csi import attachment_name
 from tests.lab import manifests
+from tests.lab.background import in_background
 from tests.lab.waiting import wait_until
 
 FEW, MANY = 200, 2000
@@ -168,14 +168,12 @@ def _watch(cluster, path, seconds):
                 yield event["object"]
 
 
-@contextmanager
 def _acknowledging(cluster):
     """While this lasts, each node's agent acknowledges every list of held volumes."""
-    stop = threading.Event()
     acknowledged = set()
 
-    def acknowledge():
-        while not stop.is_set():
+    def acknowledge(is_over):
+        while not is_over.is_set():
             for record in _watch(cluster, _NODE_RECORDS, seconds=3):
                 for backend, held in record["spec"].get("lists", {}).items():
                     if held["token"] not in acknowledged:
@@ -185,13 +183,7 @@ def _acknowledging(cluster):
                             "noderecords", f"{record['metadata']['name']}/status", {"status": status}
                         )
 
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(acknowledge)
-        try:
-            yield
-        finally:
-            stop.set()
-        running.result()
+    return in_background(acknowledge)
 
 
 @contextmanager
@@ -221,6 +213,7 @@ def add_empty_nodes(simulation, claims):
             "status": {"version": __version__, "backends": ["list"]},
         }
         simulation.put([node, record])
+    simulation.wait_for_cache("NodeRecord")
 
 
 @contextmanager

@@ -6,11 +6,9 @@ scheduler are stopped, since no kubelet stands behind these nodes.
 """
 
 import json
-import threading
 import time
 import uuid
 from base64 import b64encode
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import cycle, islice
@@ -18,6 +16,7 @@ from itertools import cycle, islice
 import requests
 
 from tests.lab import manifests
+from tests.lab.background import in_background
 from tests.lab.cluster import Cluster
 from tests.lab.kube import ApiError
 from tests.lab.plain_controller import PlainController
@@ -174,26 +173,18 @@ class Simulation:
         return made | {"status": status}
 
 
-@contextmanager
 def spread(action, items, period):
     """While this lasts, do something to each item once in a period, at an even pace."""
-    stop = threading.Event()
 
-    def keep_pace():
+    def keep_pace(is_over):
         due = time.monotonic()
         for item in cycle(items):
             action(item)
             due += period / len(items)
-            if stop.wait(due - time.monotonic()):
+            if is_over.wait(due - time.monotonic()):
                 return
 
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(keep_pace)
-        try:
-            yield
-        finally:
-            stop.set()
-        running.result()
+    return in_background(keep_pace)
 
 
 def _locator(volume):

@@ -3,8 +3,6 @@
 The last worker suffers no fault of its own, and its pod must never be disturbed.
 """
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -20,6 +18,7 @@ from tests.e2e.failover.scene import (
     start_fast_lab,
 )
 from tests.lab import manifests
+from tests.lab.background import in_background
 from tests.lab.fixtures import EITHER_FRONT_END
 from tests.lab.kube import ApiError
 from tests.lab.waiting import wait_until
@@ -68,22 +67,16 @@ def job_after_job(scene, app):
     """
     job = scene.recorder.job(app, [app], pause=0.5, spares_disruptions=False)
     job["spec"]["ttlSecondsAfterFinished"] = 0
-    is_over = threading.Event()
 
-    def renew():
+    def renew(is_over):
         while not is_over.wait(1):
             with suppress(ApiError, requests.RequestException):
                 if not scene.cluster.get("job", app):
                     scene.cluster.apply(job)
 
     scene.cluster.add_volume(app)
-    with ThreadPoolExecutor(1) as thread:
-        renewing = thread.submit(renew)
-        try:
-            yield app
-        finally:
-            is_over.set()
-        renewing.result()
+    with in_background(renew):
+        yield app
 
 
 def start_bystander(cluster, *more_claims):
