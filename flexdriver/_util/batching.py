@@ -9,8 +9,11 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_DELAY_UNDER_LOAD = 0.025
+_SHORTEST_DELAY_UNDER_LOAD = 0.025
 """A batch that opens while another runs is a sign of many callers, so it waits at least this many seconds."""
+_DELAY_PER_CALLER = 0.003
+"""Many callers are bound by the CPU that their requests cost, so the more there are, the longer it waits."""
+_LONGEST_DELAY_UNDER_LOAD = 0.1
 _MAX_WINDOWS = 4
 """A batch is extended for at most this many windows, so that a trickle of callers cannot delay it forever."""
 
@@ -81,7 +84,7 @@ class Batcher(Generic[T, R]):
         try:
             # If the previous batch's work has called submit, waiting for it would be waiting for ourselves.
             if previous and previous.thread != batch.thread:
-                time.sleep(max(delay, _DELAY_UNDER_LOAD))
+                time.sleep(max(delay, self._delay_under_load()))
                 wait([previous.outcome], self._overtake_after)
             elif delay:
                 time.sleep(delay)
@@ -90,6 +93,11 @@ class Batcher(Generic[T, R]):
         finally:
             with self._lock:
                 del self._open[key]
+
+    def _delay_under_load(self) -> float:
+        with self._lock:
+            callers = sum(len(batch.items) for batch in self._latest.values())
+        return min(max(callers * _DELAY_PER_CALLER, _SHORTEST_DELAY_UNDER_LOAD), _LONGEST_DELAY_UNDER_LOAD)
 
     def _rest_of_window(self, batch: _Batch[T, R]) -> float:
         end = min(batch.last_joined_at + self._window, batch.opened_at + self._window * _MAX_WINDOWS)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 def in_background(work):
     """Run `work(is_over)` on a thread. The event is set when the block ends, and the work must then return.
 
-    Its failure is raised after the block. It is also printed at once, as the block may be waiting for the work.
+    Its failure is raised after the block. It is also printed at once, as the block may wait for the work.
     """
     is_over = threading.Event()
 

@@ -56,6 +56,8 @@ class Facts:
     """Only for a power-off: the node as the API server has it now."""
     host: Host | None = None
     """Only for a power-off: the machine to power off, as a backend knows it."""
+    is_paused: bool | None = None
+    """None until the API server has been asked."""
 
     @classmethod
     def of_request(cls, monitor: NodeMonitor, request: FailoverRequest) -> "Facts":
@@ -64,10 +66,6 @@ class Facts:
     @cached_property
     def cluster(self) -> ClusterHealth:
         return self.monitor.cluster
-
-    @cached_property
-    def is_paused(self) -> bool:
-        return self.monitor.is_paused()
 
     @property
     def node_name(self) -> str:
@@ -81,6 +79,12 @@ class Facts:
     @property
     def unreadable_pod(self) -> str | None:
         return self.view.unreadable_pods[0] if self.view and self.view.unreadable_pods else None
+
+    def read_pause(self) -> bool:
+        # Before Python 3.12, a cached_property would make all threads take turns to ask the API server.
+        if self.is_paused is None:
+            self.is_paused = self.monitor.is_paused()
+        return self.is_paused
 
     def has_renewed(self) -> bool:
         """Ask the API server whether kubelet has renewed its Lease since the request was made."""
@@ -164,7 +168,7 @@ HOLDS = (
     ),
     Hold(
         "paused",
-        applies=lambda facts: facts.is_paused,
+        applies=Facts.read_pause,
         why="failover is paused; `flexdriver failover resume` ends that",
         remedy="flexdriver failover resume",
         steps=_INTERVENTIONS | {Step.RELEASE, Step.CLEAN, Step.DRILL},

@@ -56,3 +56,9 @@ def test_a_batch_starts_after_a_quiet_window_or_after_four_windows(monkeypatch, 
 
     monkeypatch.setattr(batching, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     assert batcher.submit("a", 1, lambda items: clock.now) == start
+
+
+@pytest.mark.parametrize(("callers", "seconds"), [(1, 0.025), (20, 0.06), (500, 0.1)])
+def test_the_more_callers_wait_the_longer_a_batch_stays_open(busy, callers, seconds):
+    busy._latest["a"].items *= callers
+    assert busy._delay_under_load() == pytest.approx(seconds)

@@ -169,8 +169,7 @@ class _Forecaster:
         """Return what would keep every pod on this node, as a forecast with no pod's name, or None."""
         state = self._monitor.state(node.name)
         stuck = PodForecast("", node.name, [], moves=False)
-        facts = Facts(self._monitor, node)
-        facts.is_paused = self._is_paused
+        facts = Facts(self._monitor, node, is_paused=self._is_paused)
         facts.cluster = self._cluster
         if state in ("alive", "unknown"):  # Its own death would count towards a lost majority.
             facts.cluster = replace(self._cluster, suspects=self._cluster.suspects + 1)

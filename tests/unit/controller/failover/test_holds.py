@@ -1,5 +1,8 @@
 """The table of holds, and what overrules each."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from flexdriver.admin.failover import PauseFailover
@@ -74,3 +77,17 @@ def test_a_row_is_complete(world, hold):
     assert "{" not in hold.why.format(facts=facts) + hold.remedy.format(facts=facts)
     assert hold.deleted_node_overrules <= hold.steps
     assert bool(hold.remedy) == (Step.START in hold.steps)
+
+
+def test_a_slow_read_of_the_pause_holds_up_no_other_failover(world):
+    monitor = world.failover.monitor
+    both_are_reading = threading.Barrier(2, timeout=60)
+
+    def is_paused():
+        both_are_reading.wait()
+        return True
+
+    monitor.is_paused = is_paused
+    with ThreadPoolExecutor(2) as threads:
+        holds = [threads.submit(first_hold, Step.CLEAN, Facts(monitor)) for _ in range(2)]
+    assert [hold.result().name for hold in holds] == ["paused", "paused"]
