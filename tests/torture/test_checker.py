@@ -1,8 +1,10 @@
 """The checker itself: it must find each way in which a volume can betray its writers."""
 
+import subprocess
+
 import pytest
 
-from tests.e2e.failover.recording import _FACTOR, _MODULUS, Record, faults
+from tests.e2e.failover.recording import _FACTOR, _MODULUS, _WRITER, Record, faults
 
 
 def record(number, writer):
@@ -33,3 +35,18 @@ def test_writers_that_take_turns_pass_even_if_a_report_is_late_or_missing():
 )
 def test_faults_are_found(acknowledged, text, fault):
     assert any(fault in found for found in faults(acknowledged, text))
+
+
+@pytest.mark.parametrize("torn", ["", "\0" * 30, "5 node8 8", "5 no\0\0\0"])
+def test_a_new_writer_goes_on_from_the_last_whole_record(tmp_path, torn):
+    file = tmp_path / "records"
+    file.write_text(disk(*IN_TURN) + torn)
+    script = _WRITER.format(app="db", pause="0; break", factor=_FACTOR, modulus=_MODULUS, sink="")
+
+    report = subprocess.check_output(
+        ["sh", "-c", script.replace("/data/", "./")], cwd=tmp_path, env={"NODE": "node9"}, text=True
+    )
+
+    written = Record.parse(report.removeprefix("db acknowledged "))
+    assert written.number == 5
+    assert file.read_text() == disk(*IN_TURN, written)

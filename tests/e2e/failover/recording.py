@@ -20,11 +20,15 @@ _FACTOR, _MODULUS = 2654435, 1000000007
 # Each start of the container is a new writer, which numbers on from the last record on the disk.
 # A writer whose disk fails keeps trying, as a database that knows nothing of the fence would. It takes
 # the failed record back first: after a failed fsync, the page cache shows what the disk never got.
+# At its start it drops a last line that has no end. If a node dies while an fsync hangs, ext4 may have
+# committed the file's new size without the data, and that record, never acknowledged, then reads as zeros.
 _WRITER = """
 trap exit TERM
 writer=$((RANDOM * 32768 + RANDOM))
 resume() {{ set -- $(tail -n 1 /data/records 2>/dev/null) 0; number=$1; size=$(stat -c %s /data/records); }}
 touch /data/records
+set -- $(tail -n 1 /data/records | wc -lc)
+[ "$1" = 1 ] || truncate -s $(($(stat -c %s /data/records) - $2)) /data/records
 resume
 while :; do
     record="$((number + 1)) $NODE $writer $((((number + 1) * {factor} + writer) % {modulus}))"
