@@ -24,19 +24,18 @@ class VolumeRecords(VolumeRecordStore):
         self.backend = backend
         self._api = api
         self._namespace = namespace
-        self._list_requests = Batcher[None, list[VolumeRecordObject]]()
+        self._list_requests = Batcher[None, list[VolumeRecord]]()
 
     def volume_record(self, name: str) -> VolumeRecord | None:
         stored = self._api.get(VolumeRecordObject, self._record_name(name))
         return stored.volume_record if stored else None
 
     def stored_records(self) -> list[VolumeRecord]:
-        label = f"{BACKEND_LABEL}={self.backend}"
-        objects = self._list_requests.submit(
-            None, None, lambda _: self._api.all(VolumeRecordObject, labels=label)
-        )
+        return self._list_requests.submit(None, None, lambda _: self._read_all_records())
+
+    def _read_all_records(self) -> list[VolumeRecord]:
         records = []
-        for stored in objects:
+        for stored in self._api.all(VolumeRecordObject, labels=f"{BACKEND_LABEL}={self.backend}"):
             with suppress(DriverError):  # A damaged record fails only the work on its own volume.
                 records.append(stored.volume_record)
         return records
