@@ -66,7 +66,8 @@ class Claims:
 
     def create(self):
         self._simulation.put(self._claims)
-        self._wait_for_all(_PVS, lambda pv: True)
+        for _ in self._as_done(_PVS, lambda pv: True):
+            pass
         _for_all(self._claims, lambda claim: self._set_phase(_pv_of(claim), "Bound"))
         for claim in self._claims:
             claim["spec"]["volumeName"] = _pv_of(claim)
@@ -74,14 +75,18 @@ class Claims:
         self._simulation.put(self._claims)
 
     def attach(self):
+        awaited = {node: len(pvs) for node, pvs in self._pvs_by_node.items()}
         for node, pvs in self._pvs_by_node.items():
-            self._list_as_attached(node, pvs)
             self._simulation.put(self._attachment(pv, node) for pv in pvs)
-        self._wait_for_all(_ATTACHMENTS, lambda attachment: attachment["status"]["attached"])
+        for attachment in self._as_done(_ATTACHMENTS, lambda attachment: attachment["status"]["attached"]):
+            node = attachment["spec"]["nodeName"]
+            awaited[node] -= 1
+            if not awaited[node]:
+                self._report_in_use(node, self._pvs_by_node[node])
 
     def detach(self):
         def detach_from(node):
-            self._list_as_attached(node, [])
+            self._report_in_use(node, [])
             for pv in self._pvs_by_node[node]:
                 self._delete(self._attachment(pv, node))
 
@@ -113,10 +118,12 @@ class Claims:
             "spec": {"attacher": self._driver, "nodeName": node, "source": {"persistentVolumeName": pv}},
         }
 
-    def _list_as_attached(self, node, pvs):
-        """Drift repair would unmap a volume that its Node does not list."""
+    def _report_in_use(self, node, pvs):
+        """Drift repair would unmap a volume that has been attached for a minute, and is not mounted."""
         listed = [{"name": f"kubernetes.io/csi/{self._driver}^{pv}", "devicePath": ""} for pv in pvs]
         self._cluster.patch("nodes", f"{node}/status", {"status": {"volumesAttached": listed}})
+        mounted = [{"pv": pv, "mounted": True} for pv in pvs]
+        self._cluster.patch("noderecords", f"{node}/status", {"status": {"volumes": {"list": mounted}}})
 
     def _delete(self, item):
         self._cluster.delete(item["kind"], item["metadata"]["name"])
@@ -131,14 +138,15 @@ class Claims:
             json={"metadata": metadata, "status": {"phase": phase}},
         )
 
-    def _wait_for_all(self, path, is_done):
-        """Watch, because a list for each look would itself cost more with more claims."""
+    def _as_done(self, path, is_done):
+        """Yield each object once it is done. It watches, since lists would cost more with more claims."""
         done = set()
         deadline = time.monotonic() + _LONGEST_PHASE
         while time.monotonic() < deadline:
             for item in _watch(self._cluster, path, seconds=50):
-                if is_done(item):
+                if item["metadata"]["name"] not in done and is_done(item):
                     done.add(item["metadata"]["name"])
+                    yield item
                 if len(done) == self.count:
                     return
         raise TimeoutError(f"only {len(done)} of {self.count} are done in {path}")
