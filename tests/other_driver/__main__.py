@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import click
@@ -29,8 +30,7 @@ def node(volumes):
         endpoint = _KUBELET / "plugins" / driver / "csi.sock"
         methods = services.node_methods(driver, Storage(volumes), os.environ["NODE"])
         _serve(endpoint, [*services.identity_methods(driver), *methods])
-        registration = _KUBELET / "plugins_registry" / f"{driver}-reg.sock"
-        _serve(registration, services.registration_methods(driver, endpoint))
+        _register(driver, endpoint)
     signal.pause()
 
 
@@ -54,6 +54,19 @@ def controller(volumes, no_attacher):
         attacher.take_lease(os.environ["POD"], NAMESPACE)
         attacher.start()
     signal.pause()
+
+
+def _register(driver, endpoint):
+    """kubelet tries again only when the socket is new. The real registrar exits, and is restarted."""
+
+    def renew():
+        socket.close()
+        threading.Timer(2, socket.listen).start()
+
+    path = _KUBELET / "plugins_registry" / f"{driver}-reg.sock"
+    socket = GrpcSocket(path, services.registration_methods(driver, endpoint, on_failure=renew))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    socket.listen()
 
 
 def _serve(path, methods):

@@ -72,13 +72,15 @@ def controller_methods(driver, storage):
     ]
 
 
-def registration_methods(driver, endpoint):
+def registration_methods(driver, endpoint, on_failure):
     """Return what the node-driver-registrar serves to kubelet."""
 
     def info(request: Empty):
         return messages.RegistrationInfo("CSIPlugin", driver, str(endpoint), ["1.0.0"])
 
     def notify(request: messages.RegistrationStatus):
+        if not request.plugin_registered:
+            on_failure()
         return Empty()
 
     return [
