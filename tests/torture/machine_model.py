@@ -391,6 +391,7 @@ SEAMS.put_throughout(
 SEAMS.put(
     agent,
     Api=lambda *_: Machine.current.agent.api,
+    running_daemons=list,
     serve_questions=_serve_questions,
     signal=SimpleNamespace(signal=lambda *_: None, SIGTERM=0, SIGINT=0),
     this_node=lambda: Machine.current.name,
