@@ -6,6 +6,8 @@ _PROCESSES = {"controller": "--plugin-dir", "agent": "--service-account"}
 _UNITS = "MiB", "threads", "files"
 _SLACK = 8, 8, 8
 _ENOUGH = 7  # More than the few faults of CI give: in those, pools are still filling.
+_THREADS_OF_STARTED_CONTROLLER = 50
+"""It has under 20 until it has read the cluster, which a fault can delay, and then about 100."""
 
 
 class Footprints:
@@ -16,10 +18,15 @@ class Footprints:
     def sample(self, leader=None, leave_out=()):
         """A controller opens more files when it takes over, so it then begins a new series."""
         for machine in (each for each in self._machines if each not in leave_out):
-            for arguments in _PROCESSES.items():
-                if found := machine.footprint(*arguments):
-                    role = "leader" if arguments[0] == "controller" and machine is leader else arguments[0]
-                    self._samples[f"the {role} on {machine.name}", found[0]].append(found[1])
+            for command, flag in _PROCESSES.items():
+                found = machine.footprint(command, flag)
+                if not found:
+                    continue
+                process, (memory, threads, files) = found
+                if command == "controller" and threads < _THREADS_OF_STARTED_CONTROLLER:
+                    continue
+                role = "leader" if command == "controller" and machine is leader else command
+                self._samples[f"the {role} on {machine.name}", process].append((memory, threads, files))
 
     def expect_flat(self):
         """Compare the least of each process's second third of samples with the least of its last third.
@@ -37,4 +44,4 @@ class Footprints:
                     after > before + slack for before, after, slack in zip(early, late, _SLACK, strict=True)
                 ):
                     grown.append(f"{name}: {changes}")
-        assert not grown
+        assert not grown, grown
