@@ -391,6 +391,7 @@ SEAMS.put_throughout(
 SEAMS.put(
     agent,
     Api=lambda *_: Machine.current.agent.api,
+    has_dm_crypt=lambda: True,
     running_daemons=list,
     serve_questions=_serve_questions,
     signal=SimpleNamespace(signal=lambda *_: None, SIGTERM=0, SIGINT=0),
