@@ -5,6 +5,8 @@ from collections import defaultdict
 _PROCESSES = {"controller": "--plugin-dir", "agent": "--service-account"}
 _UNITS = "MiB", "threads", "files"
 _SLACK = 8, 8, 8
+_LEADERS_SLACK = 8, 16, 16
+"""Its last samples may all fall into one failover, which takes threads and connections for each volume."""
 _ENOUGH = 7  # More than the few faults of CI give: in those, pools are still filling.
 _THREADS_OF_STARTED_CONTROLLER = 50
 """It has under 20 until it has read the cluster, which a fault can delay, and then about 100."""
@@ -40,8 +42,7 @@ class Footprints:
                 early, late = (list(map(min, *each)) for each in (samples[third:-third], samples[-third:]))
                 changes = ", ".join(map("{} to {} {}".format, early, late, _UNITS))
                 print(f"{name}, {len(samples)} samples: {changes}")
-                if any(
-                    after > before + slack for before, after, slack in zip(early, late, _SLACK, strict=True)
-                ):
+                slack = _LEADERS_SLACK if name.startswith("the leader") else _SLACK
+                if any(after > before + more for before, after, more in zip(early, late, slack, strict=True)):
                     grown.append(f"{name}: {changes}")
         assert not grown, grown
