@@ -7,7 +7,7 @@ _UNITS = "MiB", "threads", "files"
 _SLACK = 8, 8, 8
 _LEADERS_SLACK = 8, 16, 16
 """Its last samples may all fall into one failover, which takes threads and connections for each volume."""
-_ENOUGH = 7  # More than the few faults of CI give: in those, pools are still filling.
+_ENOUGH = 15  # With fewer, pools are still filling, or the last third is one burst of work.
 _THREADS_OF_STARTED_CONTROLLER = 50
 """It has under 20 until it has read the cluster, which a fault can delay, and then about 100."""
 
