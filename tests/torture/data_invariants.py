@@ -141,8 +141,10 @@ class DataInvariants:
         contents = self._world.array.contents_of(source.volume)
         if source.is_block or contents.start == source.fs_type:
             return True
-        # Only its record can tell noise or half a file system from data, and a restore may have lost that.
-        return not (contents.was_handed_out or contents.start in ("ext4", "xfs") or self.was_restored)
+        # Only its record can tell noise or half a file system from data. A restore may have lost that, and so
+        # may a deletion while the storage hid the volume.
+        may_lack_record = self.was_restored or self._world.array.id_of(source.volume) in self.ordered
+        return not (contents.was_handed_out or contents.start in ("ext4", "xfs") or may_lack_record)
 
     def _is_shared(self, pv):
         return sum(handle_of(each) == handle_of(pv) for each in self._world.claims.pvs().values()) > 1

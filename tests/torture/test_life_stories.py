@@ -108,6 +108,18 @@ def a_restore_forgets_the_raw_use_of_a_thin_volume(world):
     assert "spare0" in world.kubernetes.attached("c")
 
 
+def a_blank_volume_is_deleted_while_the_storage_hides_it(world):
+    """Its record goes, so it is formatted afterwards only if it reads as zeros."""
+    world.admin.create_volume("spare0")
+    world.array.hidden.add("spare0")
+    world.admin.delete_volume("spare0")
+    world.array.hidden.clear()
+    world.claims.create_with_pv("c0", "spare0", "Filesystem")
+    settle(world)
+    run(world, 6)
+    assert world.array.contents_of("spare0").has_data == world.traits["zeroes_new_volumes"]
+
+
 def a_node_dies_in_mkfs(world, storage_class="csi"):
     world.machines["b"].dies_in_mkfs = True
     volume = used_claim(world, "c0", storage_class)
