@@ -25,10 +25,14 @@ class Admin:
     def create_volume(self, name, source=None):
         """source is volume/NAME or snapshot/NAME."""
         source_id = source and self._id_of(source)
+        data = self.world.invariants.data
+        if name not in self.world.array.sizes:
+            data.unfinished.add(name)
         if made := self.run(CreateVolume(name, SIZE, source)):
-            self.world.invariants.data.announced.add(made.id)
+            data.unfinished.discard(name)
+            data.announced.add(made.id)
             if source:
-                self.world.invariants.data.after_copy_command(name, source_id)
+                data.after_copy_command(name, source_id)
 
     def delete_volume(self, name):
         self.world.invariants.data.ordered.add(self._id_of(f"volume/{name}"))

@@ -12,7 +12,7 @@ from flexdriver._util.names import digest
 from flexdriver.admin.dispatch import run_task
 from flexdriver.backends import open_backend
 from flexdriver.backends.memory import FileMemory, Memory
-from flexdriver.controller import config_watch, reconciler, services
+from flexdriver.controller import capacity, config_watch, reconciler, services
 from flexdriver.controller.availability import Availability
 from flexdriver.controller.config_check import check_text
 from flexdriver.controller.drift import Drift
@@ -202,6 +202,7 @@ SEAMS.put_throughout(
 )
 for _package in "provisioning", "failover.prober", "failover.failover":
     SEAMS.put_throughout(f"flexdriver.controller.{_package}", time, _TIME)
+SEAMS.put(capacity, repeat=lambda *_: None)
 SEAMS.put(attachments, attempts=lambda *_, **__: [None])
 SEAMS.put(Informer, start=lambda informer: Controller.current.informers.append(informer))
 SEAMS.put(prober, probe_all=_knock, _HEALTHY_EVERY=1)

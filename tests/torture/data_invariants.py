@@ -14,6 +14,8 @@ class DataInvariants:
         """The ids of the volumes and snapshots that an admin has told flexdriver to delete."""
         self.announced = set()
         """The ids of those that a PV has named, or that a command has reported as made."""
+        self.unfinished = set()
+        """The names of the volumes whose `volume create` has begun and has not succeeded."""
         self.was_restored = False
         """Then etcd may have forgotten that a claim ever had a PV."""
 
@@ -125,7 +127,10 @@ class DataInvariants:
         source, mode = source_of(claim), claim["spec"]["volumeMode"]
         if source and self.was_restored:  # Its source may be one that only the restored etcd still has.
             return False
-        if f"pvc-{claim['metadata']['uid']}" in world.array.copies:
+        volume = f"pvc-{claim['metadata']['uid']}"
+        if (pv := world.claims.pvs().get(volume)) and is_deleted(pv):  # Kubernetes binds no deleted PV.
+            return False
+        if volume in world.array.copies:
             return True
         match source:
             case "PersistentVolumeClaim", name:
@@ -144,7 +149,8 @@ class DataInvariants:
         # Only its record can tell noise or half a file system from data. A restore may have lost that, and so
         # may a deletion while the storage hid the volume.
         may_lack_record = self.was_restored or self._world.array.id_of(source.volume) in self.ordered
-        return not (contents.was_handed_out or contents.start in ("ext4", "xfs") or may_lack_record)
+        is_in_doubt = may_lack_record or source.volume in self.unfinished
+        return not (contents.was_handed_out or contents.start in ("ext4", "xfs") or is_in_doubt)
 
     def _is_shared(self, pv):
         return sum(handle_of(each) == handle_of(pv) for each in self._world.claims.pvs().values()) > 1

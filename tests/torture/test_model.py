@@ -80,6 +80,11 @@ def test_a_run_that_once_failed(seed):
     assert Run(seed).play()
 
 
+@pytest.mark.parametrize("seed", [21077, 22057], ids=["PV deleted before its binding", "creation unanswered"])
+def test_a_run_in_which_a_claim_rightly_waits(seed):
+    assert LifeRun(seed).play()
+
+
 def test_a_deposed_leader_is_not_entered_again_in_mid_call():
     world = World()
     world.machines["a"].set_state("off")
