@@ -58,9 +58,11 @@ class DataInvariants:
             is_unused = self.was_restored or name not in array.written
             require(is_abandoned and is_unused, f"{name} was deleted, and nobody had asked for that")
 
-    def before_deleting_snapshot(self, snapshot):
+    def before_deleting_snapshot(self, snapshot, serves_csi):
         name = snapshot.name
         self._require_no_copy(name, snapshot.id)
+        if snapshot.id in self.ordered and not serves_csi:
+            return  # A known limit: such a controller has no right to read the contents.
         contents = [each for each in self._world.store.all(CONTENTS).values() if _snapshot_of(each) == name]
         is_ready = any(each.get("status", {}).get("readyToUse") for each in contents)
         if not (is_ready or snapshot.id in self.announced) and snapshot.volume in self._world.array.sizes:

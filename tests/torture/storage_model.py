@@ -96,6 +96,7 @@ class UnreliableBackend(ArrayBackend):
         super().__init__(world.array, config.state_dir, **traits)
         self._world = world
         self._is_ours = config.installation == INSTALLATION
+        self._serves_csi = config.serves("csi")
 
     def find(self, name):
         name = self.array.aliases.get(name, name)
@@ -141,7 +142,7 @@ class UnreliableBackend(ArrayBackend):
                 self._world.log(f"  deleted {snapshot.id}")
 
         if self.array.snapshots.get(snapshot.name) == snapshot:
-            self._world.invariants.data.before_deleting_snapshot(snapshot)
+            self._world.invariants.data.before_deleting_snapshot(snapshot, self._serves_csi)
         self.array.request("delete", delete)
 
     def alias(self, volume, name):

@@ -80,8 +80,15 @@ def test_a_run_that_once_failed(seed):
     assert Run(seed).play()
 
 
-@pytest.mark.parametrize("seed", [21077, 22057], ids=["PV deleted before its binding", "creation unanswered"])
-def test_a_run_in_which_a_claim_rightly_waits(seed):
+KNOWN_LIMITS = {
+    "a PV is deleted before it is bound": 21077,
+    "a creation gets no answer": 22057,
+    "a snapshot is deleted with CSI turned off": 26078,
+}
+
+
+@pytest.mark.parametrize("seed", KNOWN_LIMITS.values(), ids=KNOWN_LIMITS)
+def test_a_run_that_meets_a_known_limit(seed):
     assert LifeRun(seed).play()
 
 
