@@ -67,29 +67,21 @@ def test_no_invariant_is_broken_in_a_million_steps(part):
 
 
 ONCE_FAILED = {
-    "deleted and unmapped": 11173,
-    "restored twice": 12043,
-    "back with a broken volume": 25197,
-    "running with an old LUN": 36054,
-    "restored with a dead mount": 98135,
+    "deleted and unmapped": (Run, 11173),
+    "restored twice": (Run, 12043),
+    "back with a broken volume": (Run, 25197),
+    "running with an old LUN": (Run, 36054),
+    "restored with a dead mount": (Run, 98135),
+    # These meet known limits of the driver, which the invariants allow.
+    "a PV is deleted before it is bound": (LifeRun, 21077),
+    "a creation gets no answer": (LifeRun, 22057),
+    "a snapshot is deleted with CSI turned off": (LifeRun, 26078),
 }
 
 
-@pytest.mark.parametrize("seed", ONCE_FAILED.values(), ids=ONCE_FAILED)
-def test_a_run_that_once_failed(seed):
-    assert Run(seed).play()
-
-
-KNOWN_LIMITS = {
-    "a PV is deleted before it is bound": 21077,
-    "a creation gets no answer": 22057,
-    "a snapshot is deleted with CSI turned off": 26078,
-}
-
-
-@pytest.mark.parametrize("seed", KNOWN_LIMITS.values(), ids=KNOWN_LIMITS)
-def test_a_run_that_meets_a_known_limit(seed):
-    assert LifeRun(seed).play()
+@pytest.mark.parametrize(("kind", "seed"), ONCE_FAILED.values(), ids=ONCE_FAILED)
+def test_a_run_that_once_failed(kind, seed):
+    assert kind(seed).play()
 
 
 def test_a_deposed_leader_is_not_entered_again_in_mid_call():
