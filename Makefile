@@ -100,7 +100,7 @@ torture: build/lab.done
 COMMIT = $(shell git describe --always --dirty --exclude='*')
 LAB_PARTS := ceph-1 ceph-2 cluster-csi-2 cluster-flexvolume-1 san-flexvolume-1 san-csi-2
 MODEL_PARTS := model-1 model-2
-LABS_AT_ONCE ?= 3
+LABS_AT_ONCE ?= 2
 
 # The labs are listed longest first. The model only computes, so it gets the CPU that they leave.
 endurance: loop-devices build/lab.done

@@ -58,6 +58,7 @@ def test_pods_move_where_failover_check_says_so():
 
 
 @pytest.mark.long
+@pytest.mark.timeout(4 * 3600)  # It gets only the CPU that the labs leave.
 @pytest.mark.parametrize("part", range(1, PARTS + 1))
 def test_no_invariant_is_broken_in_a_million_steps(part):
     first_seed = (int(os.environ.get("TORTURE_SEED", 0)) * PARTS + part) * 1000
