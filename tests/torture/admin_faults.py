@@ -4,6 +4,7 @@ import subprocess
 import sys
 from abc import abstractmethod
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from tests.e2e.csi.test_migration import KILLED_AT
 from tests.lab import installation, manifests, tools
@@ -86,10 +87,17 @@ class AdminFaults(Faults):
         return records
 
     def wait_for_drivers_pods(self):
-        """Wait until all are Ready, with the right image. Unlike at an install, they may have restarted."""
+        """Wait until all are Ready, with the right image. Unlike at an install, they may have restarted.
+
+        kubelet does not probe a container before the time at which it started. So one that started under a
+        clock that was ahead would stay unready for up to an hour, and its pod is replaced.
+        """
 
         def are_back():
             pods = self.cluster.list("pods", NAMESPACE)
+            for pod in pods:
+                if not is_ready(pod) and _started_in_the_future(pod):
+                    self.cluster.delete("pod", pod["metadata"]["name"], NAMESPACE)
             tags = [pod["spec"]["containers"][0]["image"].rpartition(":")[2] for pod in pods]
             return tags == [self._tag] * self._pod_count and all(map(is_ready, pods))
 
@@ -289,3 +297,9 @@ class AdminFaults(Faults):
         for app, (pods, last) in self._writers_at_rest.items():
             assert self._pods_of(app) == pods, f"{app} was restarted"
             assert not [record for record in self.recorder.refused(app) if record.number > last]
+
+
+def _started_in_the_future(pod):
+    states = (container["state"] for container in pod["status"].get("containerStatuses", []))
+    starts = (state["running"]["startedAt"] for state in states if "running" in state)
+    return any(datetime.fromisoformat(start) > datetime.now(UTC) for start in starts)
