@@ -141,12 +141,13 @@ class ClusterWithOtherDriver(Cluster):
         self.api.put(PersistentVolumeClaim, objects.claim(name, name))
 
     def add_workload(self, name, *claims, on="a", **options):
-        """Make a pod, and those of its PVs that are missing."""
+        """Make a pod, and those of its PVs that are missing. With no node given, it is scheduled."""
         for claim in claims:
             if claim not in self.store.all("persistentvolumes"):
                 self.add_their_pv(claim)
         self._workloads[name] = partial(objects.pod, name, *claims, phase="Pending", **options)
-        self.store.create("pods", f"ns/{name}", self._workloads[name](on=on))
+        if on:
+            self.store.create("pods", f"ns/{name}", self._workloads[name](on=on))
 
     def remove_workload(self, name):
         del self._workloads[name]

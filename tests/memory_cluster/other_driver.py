@@ -86,6 +86,8 @@ class ControllerManager:
             (attachment["spec"]["source"]["persistentVolumeName"], attachment["spec"]["nodeName"])
             for attachment in store.all("volumeattachments").values()
         }
+        self._without_spec = self._attached - self._wanted()
+        """It takes a volume's spec from a pod on the node, and never verifies an attachment that has none."""
         self._unwanted_since = {}
         self._detaching_since = {}
         self._verified_at = clock()
@@ -93,11 +95,8 @@ class ControllerManager:
     def run(self):
         if self._attacher.behaviour == "no attach":
             return
-        wanted = {
-            (handle, pod["spec"]["nodeName"])
-            for pod in self._store.all("pods").values()
-            for handle in handles_of(self._store, pod)
-        }
+        wanted = self._wanted()
+        self._without_spec &= self._attached
         unwanted = (self._attached | self._uncertain) - wanted
         self._unwanted_since = {pair: self._unwanted_since.get(pair, self._clock()) for pair in unwanted}
         self._verify()
@@ -108,10 +107,17 @@ class ControllerManager:
         for name in list(self._store.all("nodes")):
             self._report(name)
 
+    def _wanted(self):
+        return {
+            (handle, pod["spec"]["nodeName"])
+            for pod in self._store.all("pods").values()
+            for handle in handles_of(self._store, pod)
+        }
+
     def _verify(self):
         if self._clock() - self._verified_at >= _VERIFY_EVERY:
             self._verified_at = self._clock()
-            for pair in list(self._attached):
+            for pair in self._attached - self._without_spec:
                 attachment = self._attachment(pair)
                 if not (attachment and attachment["status"]["attached"]):
                     self._attached.remove(pair)

@@ -241,6 +241,11 @@ class OtherDriverFence(Fence):
         # `Leftovers` needs the entry in order to remove our finalizer, and a drill may be about to detach.
         if attachment and attachments.is_kept(attachment):
             return Cause(f"the fence of {entry.handle} is not over yet", remedy="")
+        if _is_wrongly_listed_as_attached(entry, attachment, node):
+            return Cause(
+                f"Kubernetes has not yet noticed the detach of {entry.handle}",
+                "if that lasts, check that kube-controller-manager runs",
+            )
         return None
 
     # What it needs
@@ -292,6 +297,20 @@ def _was_deleted(entry: TakenVolume, attachment: VolumeAttachment | None) -> boo
     if attachment is None or attachment.metadata.uid != entry.attachment_uid:
         return True
     return attachments.is_deleted(attachment)
+
+
+def _is_wrongly_listed_as_attached(
+    entry: TakenVolume, attachment: VolumeAttachment | None, node: Node
+) -> bool:
+    """Say whether the Node's volumesAttached has a volume whose VolumeAttachment we have deleted.
+
+    A controller-manager that starts now trusts that list, and never verifies an entry that no pod used then.
+    It would not attach the volume for a pod that came to this node later, so the pod would wait for ever.
+    """
+    if not entry.attachment_uid or (attachment and not attachments.is_deleted(attachment)):
+        return False
+    name = attachment_prefix(entry.driver) + entry.handle
+    return any(volume.name == name for volume in node.status.volumes_attached)
 
 
 def _why_device_may_remain(

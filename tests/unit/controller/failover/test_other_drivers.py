@@ -399,6 +399,18 @@ class TestTheReturn:
         cluster.run(7)
         assert cluster.leftovers() == []
 
+    def test_a_pod_comes_back_to_a_node_that_returned_while_no_controller_manager_ran(self, make):
+        cluster = make()
+        cluster.controller_manager.run = lambda: None
+        lose(cluster, "off")
+        cluster.remove_workload("db")
+        bring_back(cluster)
+        assert cluster.said("a", "Kubernetes has not yet noticed the detach of data")
+        cluster.restart_controller_manager()
+        cluster.add_workload("db", "data", on=None)
+        cluster.run(120)
+        assert (len(cluster.writers()), cluster.leftovers()) == (1, [])
+
     def test_a_restart_of_kubelet_does_not_end_it_even_after_another_failover(self, make):
         cluster = make()
         lose(cluster)
